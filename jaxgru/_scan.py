@@ -1,0 +1,72 @@
+"""The sweeps over time as `lax.scan`s: the forward pass, the explicit backward pass, and its transpose."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgru import _masking
+from jaxgru._cells import Cell, Tiles
+from jaxgru._problem import Gradients, Inputs, Mask, Outputs, Pre, Record, Spec, Weights, join, split
+
+
+def _pack(cell: Cell, pre: Tiles, dtype: Any) -> Pre:
+    gates, apart = pre[: cell.gates], pre[cell.gates :]
+    return Pre(join(gates).astype(dtype), join(apart).astype(dtype) if apart else None)
+
+
+def _unpack(pre: Pre, width: int, dtype: Any) -> Tiles:
+    return tuple(tile.astype(dtype) for part in pre if part is not None for tile in split(part, width))
+
+
+def record(spec: Spec, weights: Weights, inputs: Inputs, unroll: int = 1) -> tuple[Outputs, Record]:
+    """The forward sweep, and what the backward sweep needs of it."""
+    cell, dtype, wide, width = spec.cell, inputs.xs.dtype, inputs.carry[0].dtype, weights.w_hh.shape[0]
+    b_ih, b_hh, initial = jax.tree.map(lambda v: v[None], (weights.b_ih, weights.b_hh, weights.initial))
+
+    def gates(product: Array, bias: Array | None) -> Tiles:
+        return split(product if bias is None else product + bias, width)
+
+    def step(state: Tiles, now: tuple[Array, Mask]) -> tuple[Tiles, tuple[Array, Tiles, Pre]]:
+        gi, (reset, valid) = now
+        state = _masking.restart(state, initial, reset)
+        seen = _masking.blank(state, valid)
+        pre = cell.merge(gates(gi.astype(wide), b_ih), gates(spec.dot(seen[-1], weights.w_hh, wide), b_hh))
+        state, y = _masking.advance(cell, spec.activations, state, pre, valid)
+        return state, (y.astype(dtype), tuple(s.astype(dtype) for s in seen), _pack(cell, pre, dtype))
+
+    sequence = spec.project(inputs.xs, weights.w_ih), inputs.mask
+    carry, (ys, states, pre) = lax.scan(step, inputs.carry, sequence, reverse=spec.reverse, unroll=unroll)
+    return Outputs(carry, ys), Record(states, pre)
+
+
+def forward(spec: Spec, weights: Weights, inputs: Inputs, unroll: int = 1) -> Outputs:
+    """The forward sweep alone. Under JAX's own autodiff, this is the `"reference"` implementation."""
+    return record(spec, weights, inputs, unroll)[0]
+
+
+def backward(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Outputs], unroll: int = 1) -> Gradients:
+    """The backward sweep, from the gradients of the outputs."""
+    kept, mask, (dcarry, dys) = rows
+    cell, wide, width, w_back = spec.cell, dcarry[0].dtype, w_hh.shape[0], w_hh.T
+
+    def step(loop: tuple[Tiles, Tiles], now: tuple[Record, Mask, Array]) -> tuple[tuple[Tiles, Tiles], Pre]:
+        (dstate, dinitial), ((state, pre), (reset, valid), dy) = loop, now
+        state, tiles = tuple(s.astype(wide) for s in state), _unpack(pre, width, wide)
+        direct, dpre = _masking.retreat(cell, spec.activations, state, tiles, dstate, dy.astype(wide), valid)
+        dh = spec.dot(join(cell.recurrent(dpre)), w_back, wide)
+        return _masking.unrestart(direct, dh, dinitial, reset), _pack(cell, dpre, dys.dtype)
+
+    start = dcarry, tuple(jnp.zeros_like(d) for d in dcarry)
+    (dcarry, dinitial), dpre = lax.scan(step, start, (kept, mask, dys), reverse=not spec.reverse, unroll=unroll)
+    dbias = join(tuple(part.sum(0, dtype=wide) for part in dpre if part is not None))
+    return Gradients(dcarry, dinitial, dbias, dpre)
+
+
+def tangent(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Gradients], unroll: int = 1) -> Outputs:
+    """Forward mode. `backward` is linear in the outputs' gradients, and this is its transpose."""
+    kept, mask, tangents = rows
+    zeros = jax.tree.map(jnp.zeros_like, Outputs(tangents.carry, kept.states[-1]))
+    _, transpose = jax.vjp(lambda grads: backward(spec, w_hh, (kept, mask, grads), unroll), zeros)
+    return transpose(tangents)[0]
