@@ -1,0 +1,76 @@
+"""The pointwise part of a step, as one thread does it. Shared by all the kernels."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgru import _activations, _masking
+from jaxgru._cells import Tiles
+from jaxgru._mosaic import ptx
+from jaxgru._mosaic.memory import Place, Table, store_all
+from jaxgru._problem import Inputs, Mask, Outputs, Pre, Spec, Weights
+
+# The hardware has a tanh instruction, where a sigmoid would take an exponential and a division.
+_HARDWARE = _activations.from_tanh(_activations.EXACT.tanh)
+
+
+def activations(spec: Spec) -> _activations.Activations:
+    return spec.activations if spec.fast_activations else _HARDWARE
+
+
+def widen_mask(mask: Mask) -> Mask:
+    """Masks as 32-bit words."""
+    return jax.tree.map(lambda m: m.astype(jnp.int32), mask)
+
+
+def load_mask(refs: Mask, place: Place) -> Mask:
+    where = place._replace(column=jnp.int32(0))
+    return jax.tree.map(lambda ref: ptx.load_global(Table(ref, 1, 1).span(where), 1) != 0, refs)
+
+
+class UnitWeights(NamedTuple):
+    """The biases, merged as the pre-activations are, and the initial state, for a thread's units."""
+
+    spec: Spec
+    bias: tuple[Any, ...] | None
+    initial: tuple[Array | None, ...]
+
+    @classmethod
+    def load(cls, spec: Spec, weights: Any, units: Place) -> "UnitWeights":
+        b_ih, b_hh = ((0.0,) * spec.cell.gates if b is None else b.load(units) for b in (weights.b_ih, weights.b_hh))
+        bias = None if weights.b_ih is None and weights.b_hh is None else spec.cell.merge(b_ih, b_hh)
+        return cls(spec, bias, tuple(None if table is None else table.load(units)[0] for table in weights.initial))
+
+    def advance(self, state: Tiles, products: Tiles, valid: Array | None, place: Place, ys: Table, kept: Pre) -> Tiles:
+        """The state after a step, from the one entering it and the merged matmuls. Writes the output and `pre`."""
+        pre = products if self.bias is None else tuple(p + b for p, b in zip(products, self.bias, strict=True))
+        state, y = _masking.advance(self.spec.cell, activations(self.spec), state, pre, valid)
+        ys.store(place, [y])
+        store_all(kept, place, _masking.blank(pre, valid))
+        return state
+
+
+def retreat(spec: Spec, tiles: Sequence[Array], dstate: Tiles, valid: Array | None) -> tuple[Tiles, Tiles]:
+    """`_masking.retreat` on a step's tiles in the order: the output's gradient, the entering state, `pre`."""
+    dy, *rest = (tile.astype(jnp.float32) for tile in tiles)
+    state, pre = tuple(rest[: len(dstate)]), tuple(rest[len(dstate) :])
+    direct, dpre = _masking.retreat(spec.cell, activations(spec), state, pre, dstate, dy, valid)
+    return tuple(d if jnp.ndim(d) else ptx.zeros(ptx.length(dy)) + d for d in direct), dpre
+
+
+def without_matrices(weights: Weights) -> Weights:
+    return weights._replace(w_ih=None, w_hh=None)  # type: ignore[arg-type]
+
+
+def forward_results(spec: Spec, inputs: Inputs, keep: bool) -> tuple[Any, Any, Any]:
+    """The shapes of the outputs and, with `keep`, of the record's states and of its `pre.apart`."""
+    cell, hidden = spec.cell, inputs.carry[0].shape[-1]
+
+    def sequence(tiles: int) -> Any:
+        return jax.ShapeDtypeStruct((*inputs.xs.shape[:-1], tiles * hidden), inputs.xs.dtype) if tiles else None
+
+    results = Outputs(tuple(jax.ShapeDtypeStruct(s.shape, s.dtype) for s in inputs.carry), sequence(1))  # type: ignore[misc]
+    return (results, (sequence(1),) * len(cell.states), sequence(cell.apart)) if keep else (results, None, None)

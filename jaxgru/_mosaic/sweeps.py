@@ -1,0 +1,43 @@
+"""The kernels under the names and signatures of the scans in `jaxgru._scan`, with the leading axes of `layout`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgru._mosaic import sequence, step, tuning, wide
+from jaxgru._problem import Gradients, Inputs, Mask, Outputs, Record, Spec, Weights
+
+
+def _in_whole_words(run: Callable[..., Any], odd: bool, dtype: Any, *args: Any) -> Any:
+    """The kernels move 32-bit words, so 16-bit arrays of an odd width go through them as float32."""
+    if not odd or dtype == jnp.float32:
+        return run(*args)
+    results = run(*jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == dtype else x, args))
+    return jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 5 else x, results)  # those with a time axis
+
+
+def _driver(w_hh: Array, sequences: Array) -> Any:
+    sets, outer, _, inner, _ = sequences.shape
+    return sequence if tuning.weights_stay_resident(w_hh.shape[1], sets, outer * inner) else wide
+
+
+def _forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> Any:
+    *_, steps, _, features = inputs.xs.shape
+    kernel = step.forward if steps == 1 and features > 0 else _driver(weights.w_hh, inputs.xs).forward
+    odd = weights.w_hh.shape[1] % 2 == 1 or (kernel is step.forward and features % 2 == 1)
+    return _in_whole_words(lambda *args: kernel(spec, *args, keep), odd, inputs.xs.dtype, weights, inputs)  # type: ignore[call-arg]
+
+
+def forward(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:
+    return _forward(spec, weights, inputs, keep=False)[0]
+
+
+def record(spec: Spec, weights: Weights, inputs: Inputs) -> tuple[Outputs, Record]:
+    return _forward(spec, weights, inputs, keep=True)
+
+
+def backward(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Outputs]) -> Gradients:
+    return _in_whole_words(lambda *args: _driver(w_hh, rows[2].ys).backward(spec, *args), w_hh.shape[1] % 2 == 1, w_hh.dtype, w_hh, rows)

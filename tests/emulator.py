@@ -1,0 +1,184 @@
+"""A NumPy stand-in for the instructions in `jaxgru._mosaic.ptx`, so that the kernels' own code runs without a GPU.
+
+All threads of the grid run in lockstep: a scalar has shape (threads, 1) and a vector (threads, n). The emulator
+checks bounds, alignment, fetches that are read before they are awaited, and the bytes that barriers count. Memory
+that was never written holds NaN. It cannot see a missing barrier: that takes a GPU and `compute-sanitizer`.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgru._mosaic import ptx
+
+
+@dataclass
+class Ref:
+    shape: tuple
+    dtype: np.dtype
+    data: np.ndarray | None = None  # global memory
+    address: int = 0  # shared memory
+
+
+BLOCK_SPACE = 1 << 18  # A remote address is (1 + block) * BLOCK_SPACE + the local one.
+
+
+class Emulator:
+    def install(self, monkeypatch):
+        for name in vars(Emulator):
+            if not name.startswith("_") and name != "install":
+                monkeypatch.setattr(ptx, name, getattr(self, name))
+
+    def launch(self, body, inputs, updated, outputs, scratch, *, clusters, blocks, warps, name):
+        index = np.arange(clusters * blocks * warps * 32, dtype=np.int32)[:, None]
+        self._threads, self._blocks, self._block = len(index), blocks, index // (32 * warps)
+        self._running = np.ones((len(index), 1), bool)
+        self._size, self._fetches, self._bytes, self._phases = 0, [[]], {}, {}
+        scratch = jax.tree.map(self._allocate, scratch)
+        assert self._size <= 227 * 1024
+        self._shared = np.full((clusters * blocks, self._size), 0xFF, np.uint8)
+        outputs = jax.tree.map(lambda s: np.full(s.shape, np.nan, s.dtype), outputs)
+        refs = jax.tree.map(lambda x: Ref(x.shape, x.dtype, np.array(x)), (inputs, updated, outputs))
+        thread = self._block // blocks, self._block % blocks, index // 32 % warps, index % 32
+        with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
+            body(ptx.Thread(*map(jnp.asarray, thread)), *refs, scratch)
+        return jax.tree.map(lambda ref: jnp.asarray(ref.data), refs[1:])
+
+    def _allocate(self, s):
+        ref = Ref(s.shape, s.dtype, address=self._size)
+        self._size += -(-s.size * s.dtype.itemsize // 1024) * 1024
+        return ref
+
+    def _each(self, x):
+        x = np.asarray(x)
+        return np.broadcast_to(x, (self._threads, x.shape[1] if x.ndim else 1))
+
+    def loop(self, count, body, start):
+        for i in range(count):
+            start = body(jnp.int32(i), start)
+        return start
+
+    def when(self, condition, body, otherwise=None):
+        if condition is None:
+            return body()
+        outer, self._running = self._running, self._running & np.asarray(condition)
+        results, self._running = body(), outer
+        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), results, otherwise)
+
+    def _live(self, when):
+        return (self._running & self._each(True if when is None else when))[:, 0]
+
+    def zeros(self, n):
+        return jnp.zeros((self._threads, n), jnp.float32)
+
+    def length(self, x):
+        return x.shape[1]
+
+    def unpack(self, x):
+        return [x[:, i : i + 1] for i in range(x.shape[1])]
+
+    def _global(self, span, n):
+        per_piece, element = span.piece // span.ref.dtype.itemsize, np.arange(n)
+        assert span.piece in (4, 8, 16)
+        live = self._running & (element // per_piece * per_piece < self._each(span.count))
+        rows, columns = self._each(span.row) + 0 * element, self._each(span.column) + span.offset + element
+        assert (rows[live] >= 0).all()
+        assert ((rows * span.ref.shape[1] + columns - element)[live] % per_piece == 0).all(), "misaligned"
+        return live, (rows[live], columns[live])
+
+    def load_global(self, span, n):
+        live, index = self._global(span, n)
+        values = np.zeros(live.shape, span.ref.dtype)
+        values[live] = span.ref.data[index]
+        return jnp.asarray(values)
+
+    def store_global(self, span, value):
+        assert value.dtype == span.ref.dtype
+        live, index = self._global(span, value.shape[1])
+        span.ref.data[index] = np.asarray(value)[live]
+
+    def fetch(self, span, n, address, offset):
+        value = self.load_global(span, n)
+        self.store_shared(address, offset, value * np.nan, None)
+        self._fetches[-1].append((address, offset, value, self._running))
+
+    def commit_fetches(self):
+        self._fetches.append([])
+
+    def await_fetches(self, pending):
+        while len(self._fetches) - 1 > pending:
+            for copy in self._fetches.pop(0):
+                self.store_shared(*copy)
+
+    def shared_address(self, ref):
+        return jnp.int32(ref.address)
+
+    def _locate(self, address):
+        peer, local = np.divmod(self._each(address), BLOCK_SPACE)
+        assert (peer <= self._blocks).all()
+        return np.where(peer == 0, self._block, self._block // self._blocks * self._blocks + peer - 1), local
+
+    def load_shared(self, address, offset, dtype, n):
+        (block, local), size = self._locate(address + offset), n * np.dtype(dtype).itemsize
+        local = np.where(self._running, local, 0)
+        assert (block == self._block).all()
+        assert (local % size == 0).all(), "misaligned"
+        return jnp.asarray(self._shared[block, local + np.arange(size)].view(dtype))
+
+    def store_shared(self, address, offset, value, when):
+        live = self._live(when)
+        (block, local), data = self._locate(address + offset), np.array(self._each(value)).view(np.uint8)
+        assert (local[live] % data.shape[1] == 0).all(), "misaligned"
+        self._shared[block[live], local[live] + np.arange(data.shape[1])] = data[live]
+
+    def sync_block(self):
+        assert self._running.all(), "some warps skip a barrier"
+
+    def sync_cluster(self):
+        pass
+
+    def remote_address(self, address, block):
+        return address + (1 + block) * BLOCK_SPACE
+
+    def _count(self, barrier, count, when):
+        live = self._live(when)
+        block, local = self._locate(barrier)
+        np.add.at(self._bytes[local[0, 0]], block[live, 0], count)
+
+    def send(self, address, offset, value, barrier, when):
+        assert (self._locate(address)[0] == self._locate(barrier)[0]).all()
+        self.store_shared(address, offset, value, when)
+        self._count(barrier, self._each(value)[0].nbytes, when)
+
+    def init_barrier(self, barrier, when):
+        self._bytes[int(barrier)], self._phases[int(barrier)] = np.zeros(len(self._shared), int), 0
+
+    def expect_bytes(self, barrier, count, when):
+        self._count(barrier, -count, when)
+
+    def await_barrier(self, barrier, parity):
+        assert not self._bytes[int(barrier)].any(), "a barrier would hang"
+        assert self._phases[int(barrier)] % 2 == parity
+        self._phases[int(barrier)] += 1
+
+    def warp_largest(self, values):
+        top = np.fmax.reduce(np.abs(np.hstack(values)).reshape(self._threads // 32, -1), axis=1, initial=0)
+        return jnp.asarray(np.repeat(top, 32)[:, None])
+
+    def round_to_tf32(self, x):
+        return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
+
+    def _mma(self, sums, weights, operand):
+        """`weights` is (warp, g, t, depth, unit)."""
+        rows = np.asarray(operand, np.float32).reshape(weights.shape[:4])
+        out = np.einsum("wgtku,wrtk->wgru", weights.astype(np.float32), rows)
+        return [total + out[:, :, i::2].reshape(self._threads, -1) for i, total in enumerate(sums)]
+
+    def mma_float16(self, sums, weights, operand):
+        w = np.stack(weights, 1).reshape(-1, 8, 4, 4, 2, 2).swapaxes(-1, -2)
+        return self._mma(sums, w.reshape(-1, 8, 4, 8, 2), operand)
+
+    def mma_tf32(self, sums, weights, operand):
+        return self._mma(sums, np.stack(weights, 1).reshape(-1, 8, 4, 4, 4), operand)
