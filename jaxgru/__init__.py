@@ -1,0 +1,45 @@
+"""Fast GRU and LSTM layers for JAX, with episode resets.
+
+The functions are here. Flax modules are in `jaxgru.nnx` and `jaxgru.linen`, and other libraries' weights come in and go
+out through `jaxgru.convert`. Those three load when they are first used, so this import does not load Flax.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from jaxgru._api import explain, gru, gru_step, lstm, lstm_step
+from jaxgru._dispatch import Explanation
+from jaxgru._params import GRUParams, LSTMParams, init_gru, init_lstm
+from jaxgru._rollout import RolloutState, init_rollout, reset_from_done, reset_with_truncation, rollout_step
+
+if TYPE_CHECKING:
+    from jaxgru import convert as convert
+    from jaxgru import linen as linen
+    from jaxgru import nnx as nnx
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "GRUParams",
+    "LSTMParams",
+    "RolloutState",
+    "explain",
+    "gru",
+    "gru_step",
+    "init_gru",
+    "init_lstm",
+    "init_rollout",
+    "lstm",
+    "lstm_step",
+    "reset_from_done",
+    "reset_with_truncation",
+    "rollout_step",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("convert", "linen", "nnx"):
+        return importlib.import_module(f"jaxgru.{name}")
+    raise AttributeError(f"module 'jaxgru' has no attribute {name!r}")

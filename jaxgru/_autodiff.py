@@ -1,0 +1,75 @@
+"""The hand-written derivative of a layer, for `"xla"` and `"pallas"` alike.
+
+The rule is stated as a linear map, in two parts. Plain matmuls take the tangents of the inputs and weights to those of
+the pre-activations, and the `tangent` sweep takes these through time. For reverse mode JAX transposes both: the sweep's
+transpose is the explicit `backward` sweep, and the matmuls become one large matmul for each gradient that is asked for.
+That is a custom VJP which, unlike `jax.custom_vjp`, leaves forward mode working.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jaxgru import _primitive
+from jaxgru._problem import Gradients, Inputs, Outputs, Pre, Record, Spec, Weights, join, split
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def layer(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:
+    return _primitive.forward(spec, weights, inputs)
+
+
+def _total(terms: Iterable[Array], like: Array) -> Array:
+    terms = list(terms)
+    return functools.reduce(operator.add, terms) if terms else jnp.zeros_like(like)
+
+
+def _per_row(tangent: Array | None, like: Array) -> Array:
+    """A tangent of shape (H,) for each row of `like`."""
+    return jnp.zeros_like(like) if tangent is None else jnp.broadcast_to(tangent, like.shape)
+
+
+def _pre_tangent(spec: Spec, weights: Weights, xs: Array, kept: Record, d: Weights, dxs: Array | None) -> Pre:
+    h, gates, apart = kept.states[-1], [], []
+    if dxs is not None:
+        gates.append(spec.project(dxs, weights.w_ih))
+    if d.w_ih is not None:
+        gates.append(spec.dot(xs, d.w_ih))
+    if d.w_hh is not None and spec.cell.apart:
+        # Zero columns, not a narrower matmul: its transpose would first copy a slice of the largest array there is.
+        summed = spec.cell.summed * h.shape[-1]
+        gates.append(spec.dot(h, jnp.pad(d.w_hh[:, :summed], [(0, 0), (0, d.w_hh.shape[1] - summed)])))
+        apart.append(spec.dot(h, d.w_hh[:, summed:]))
+    elif d.w_hh is not None:
+        gates.append(spec.dot(h, d.w_hh))
+    return Pre(_total(gates, kept.pre.gates), None if kept.pre.apart is None else _total(apart, kept.pre.apart))
+
+
+def _bias_tangent(spec: Spec, d: Weights, like: Array) -> Array:
+    zeros = (jnp.zeros_like(like[0]),) * spec.cell.gates
+    b_ih, b_hh = (zeros if b is None else split(b, like.shape[-1]) for b in (d.b_ih, d.b_hh))
+    bias = join(spec.cell.merge(b_ih, b_hh))
+    return jnp.broadcast_to(bias, (like.shape[0], *bias.shape))
+
+
+def _layer_jvp(spec: Spec, primals: tuple[Weights, Inputs], tangents: Any) -> tuple[Outputs, Outputs]:
+    weights, inputs = primals
+    d, (dcarry, dxs, _) = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
+    outputs, kept = _primitive.record(spec, weights, inputs)
+    like = inputs.carry[0]
+    tangents = Gradients(
+        carry=tuple(_per_row(t, like) for t in dcarry),
+        initial=tuple(_per_row(t, like) for t in d.initial),
+        bias=_bias_tangent(spec, d, like),
+        pre=_pre_tangent(spec, weights, inputs.xs, kept, d, dxs),
+    )
+    return outputs, _primitive.tangent(spec, weights.w_hh, (kept, inputs.mask, tangents))
+
+
+layer.defjvp(_layer_jvp, symbolic_zeros=True)

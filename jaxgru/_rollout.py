@@ -1,0 +1,165 @@
+"""Acting step by step, and the masks under which a whole-sequence call replays it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxgru import _checks, _masking, _run
+from jaxgru._params import Params
+
+
+class RolloutState(NamedTuple):
+    """What `rollout_step` hands from one step to the next.
+
+    Attributes:
+        carry: The layer's carry: `(*batch, H)` for a GRU, and `(c, h)` for an LSTM.
+        steps: `(*batch,)` integers: each row's steps since its last reset.
+
+    Examples:
+        >>> jaxgru.RolloutState(carry=jnp.zeros((2, 8)), steps=jnp.zeros(2, int)).steps.shape
+        (2,)
+    """
+
+    carry: Any
+    steps: Array
+
+
+def init_rollout(params: Params, batch_shape: int | Sequence[int]) -> RolloutState:
+    """The initial state and a count of zero for every row. The carry is float32 or wider, as the running state is.
+
+    Examples:
+        >>> state = jaxgru.init_rollout(jaxgru.init_gru(jax.random.key(0), 5, 8), (2,))
+        >>> state.carry.shape, state.steps.tolist()
+        ((2, 8), [0, 0])
+    """
+    hidden, batch = _checks.hidden_size(_checks.cell_of(params), params), _checks.batch_shape(batch_shape)
+    state = _run.initial_state(params, (*batch, hidden), _run.promoted(params, jnp.dtype("float32")))
+    return RolloutState(_run.as_carry(state), jnp.zeros(batch, jnp.int32))
+
+
+def _limit(max_steps: Any, batch: tuple[int, ...]) -> Any:
+    if max_steps is None:
+        return None
+    max_steps = _checks.integers("max_steps", max_steps)
+    if max_steps.shape:
+        _checks.shaped("max_steps", max_steps, batch, "one limit for each row, or be a scalar")
+    _checks.within("max_steps", max_steps, 1, None, "at least 1")
+    return max_steps
+
+
+def rollout_step(
+    params: Params,
+    state: RolloutState,
+    x: ArrayLike,
+    reset: ArrayLike | None = None,
+    *,
+    max_steps: ArrayLike | None = None,
+    **step_options: Any,
+) -> tuple[RolloutState, Array]:
+    """One step of a GRU or an LSTM that counts each row's steps, and can cut its memory off at a limit.
+
+    Args:
+        params: The weights.
+        state: From `init_rollout` or the last call.
+        x: `(*batch, I)`.
+        reset: `(*batch,)`. Where it is true, the row starts this step from the initial state and a count of zero.
+        max_steps: A row that has made this many steps goes back to the initial state and a count of zero, after
+            giving its output. One that arrives at or past the limit goes back first. A scalar, or `(*batch,)`.
+        **step_options: The keyword arguments of `gru_step`.
+
+    Returns:
+        The new state, and the output `(*batch, H)`.
+
+    Examples:
+        >>> params = jaxgru.init_gru(jax.random.key(0), 5, 8)
+        >>> state = jaxgru.init_rollout(params, (2,))
+        >>> for reset in [False, False], [False, True], [False, False]:
+        ...     state, y = jaxgru.rollout_step(params, state, jnp.ones((2, 5)), jnp.array(reset), max_steps=3)
+        >>> state.steps.tolist()
+        [0, 2]
+    """
+    if not isinstance(state, RolloutState):
+        raise TypeError(f"state must be a RolloutState, as from init_rollout, but got {_checks.describe(state)}.")
+    if unknown := step_options.keys() - {"fast_activations", "precision", "implementation"}:
+        raise TypeError(f"rollout_step takes the keyword arguments of gru_step, but got {', '.join(sorted(unknown))}.")
+    plan, arguments, _ = _run.prepare(None, params, state.carry, x, reset, step=True, **step_options)
+    batch = arguments.xs.shape[:-1]
+    steps = _checks.shaped("state.steps", _checks.integers("state.steps", state.steps), batch, "the batch axes of x")
+    return _counted_step(plan, arguments, steps, _limit(max_steps, batch))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _counted_step(
+    plan: _run.Plan, arguments: _run.Arguments, steps: Array, limit: Array | None
+) -> tuple[RolloutState, Array]:
+    def at_limit(steps: Array) -> Array:
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.zeros_like(steps, bool) if limit is None else steps >= limit
+
+    reset = at_limit(steps) if arguments.reset is None else at_limit(steps) | arguments.reset.astype(bool)
+    carry, y = _run.recurrence(plan, arguments._replace(reset=reset))
+    steps = jnp.where(reset, 0, steps) + 1
+    if limit is not None:
+        initial = [None if i is None else jnp.broadcast_to(i, s.shape).astype(s.dtype) for i, s in zip(arguments.params[4:], carry, strict=True)]
+        carry, steps = _masking.restart(carry, initial, at_limit(steps)[..., None]), jnp.where(at_limit(steps), 0, steps)
+    return RolloutState(_run.as_carry(carry), steps), y
+
+
+def _sequence_of_flags(name: str, flags: Any) -> Array:
+    flags = _checks.flags(name, flags)
+    if not flags.shape:
+        raise ValueError(f"{name} must have shape (T, *batch), but got a scalar.")
+    return jnp.asarray(flags).astype(bool)
+
+
+def reset_from_done(done: ArrayLike, previous_done: ArrayLike) -> Array:
+    """Turns flags that mark an episode's last step into flags that mark the next one's first.
+
+    Args:
+        done: `(T, *batch)`: true where the episode ended with that step.
+        previous_done: `(*batch,)`: the last `done` of the rollout before this one.
+
+    Returns:
+        The boolean mask `(T, *batch)` in which `reset[t]` is `done[t - 1]`.
+
+    Examples:
+        >>> jaxgru.reset_from_done(jnp.array([False, True, False, True]), True).tolist()
+        [True, False, True, False]
+    """
+    done = _sequence_of_flags("done", done)
+    previous = _checks.flags("previous_done", previous_done)
+    _checks.shaped("previous_done", previous, done.shape[1:], "that of done without its time axis")
+    return jnp.concatenate([jnp.asarray(previous).astype(bool)[None], done])[:-1]
+
+
+def reset_with_truncation(reset: ArrayLike, steps: ArrayLike, max_steps: ArrayLike | None) -> Array:
+    """The mask under which `gru` or `lstm` gives the outputs that `rollout_step` gave with `max_steps`.
+
+    Args:
+        reset: `(T, *batch)`: the flags that `rollout_step` was given.
+        steps: `(*batch,)`: the counts in the state before the first of those steps.
+        max_steps: As given to `rollout_step`.
+
+    Returns:
+        The boolean mask `(T, *batch)`. Replay with it from the carry in that same state.
+
+    Examples:
+        >>> jaxgru.reset_with_truncation(jnp.array([0, 0, 0, 1, 0, 0, 0]), 1, max_steps=3).astype(int).tolist()
+        [0, 0, 1, 1, 0, 0, 1]
+    """
+    reset = _sequence_of_flags("reset", reset)
+    batch = reset.shape[1:]
+    counts = _checks.shaped("steps", _checks.integers("steps", steps), batch, "that of reset without its time axis")
+    limit = _limit(max_steps, batch)
+    if limit is None:
+        return reset
+    counts, limit = jnp.asarray(counts, jnp.int32)[None], jnp.broadcast_to(jnp.asarray(limit, jnp.int32), (1, *batch))
+    t = jnp.arange(reset.shape[0], dtype=jnp.int32).reshape(-1, *[1] * len(batch))
+    # A row that arrives past the limit acts as one that arrives at it.
+    count = t - lax.cummax(jnp.where(reset, t, -jnp.minimum(counts, limit)), axis=0)
+    return reset | ((count > 0) & (count % limit == 0))
