@@ -1,0 +1,23 @@
+"""Weights from and to other libraries: plain mappings of arrays in and out, with no other library imported.
+
+The shapes say whether the weights are a GRU's or an LSTM's. What has no counterpart raises, and is never dropped.
+"""
+
+from jaxgru.convert._flax import from_flax, to_flax
+from jaxgru.convert._keras import from_keras, to_keras
+from jaxgru.convert._onnx import from_onnx, to_onnx
+from jaxgru.convert._rltools import from_rltools, to_rltools
+from jaxgru.convert._torch import from_torch, to_torch
+
+__all__ = [
+    "from_flax",
+    "from_keras",
+    "from_onnx",
+    "from_rltools",
+    "from_torch",
+    "to_flax",
+    "to_keras",
+    "to_onnx",
+    "to_rltools",
+    "to_torch",
+]

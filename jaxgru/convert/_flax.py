@@ -1,0 +1,94 @@
+"""Flax: a `Dense` for each gate and side, or in NNX one for each side. Only one side of a summed gate has a bias."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgru import _checks
+from jaxgru._params import GRUParams, LSTMParams, Params
+from jaxgru.convert._common import GATES, biases, check_keys, export, kind_of, read
+
+# The layers of Flax's cells that have a bias.
+_BIASED = {GRUParams: ("ir", "iz", "in", "hn", "dense_i"), LSTMParams: ("hi", "hf", "hg", "ho", "dense_h")}
+
+
+def _dense(tree: Any, name: str, kind: Any, shape: tuple[int | None, int]) -> tuple[Array, Array]:
+    layer = tree[name]
+    layer = {key: x for key, x in layer.items() if x is not None} if isinstance(layer, Mapping) else layer
+    check_keys(f"tree[{name!r}]", layer, ["kernel", "bias"] if name in _BIASED[kind] else ["kernel"], ["bias"])
+    kernel = read(f"{name}/kernel", layer["kernel"], shape)
+    return kernel, read(f"{name}/bias", layer["bias"], shape[1:]) if "bias" in layer else jnp.zeros(shape[1], kernel.dtype)
+
+
+def _kernel_shape(tree: Any, name: str) -> tuple[int, ...]:
+    check_keys(f"tree[{name!r}]", tree[name], ["kernel"], ["bias"])
+    return read(f"{name}/kernel", tree[name]["kernel"], (None, None)).shape
+
+
+def from_flax(tree: Mapping[str, Any]) -> Params:
+    """The parameters of Flax's `GRUCell`, `LSTMCell` or `OptimizedLSTMCell`, from linen or NNX.
+
+    Args:
+        tree: In linen, the cell's variables or its `"params"`: `{"ir": {"kernel": (I, H), "bias": (H,)}, ...}`.
+            In NNX, `nnx.state(cell, nnx.Param)`.
+
+    Examples:
+        >>> variables = nn.GRUCell(8).init(jax.random.key(0), jnp.zeros(8), jnp.zeros(5))
+        >>> jaxgru.convert.from_flax(variables).w_ih.shape
+        (5, 24)
+    """
+    if not isinstance(tree, Mapping):
+        raise TypeError(f"tree must be a mapping, such as nnx.state(cell, nnx.Param), but got {_checks.describe(tree)}.")
+    if set(tree) == {"params"}:
+        return from_flax(tree["params"])
+    tree = {"if" if name == "if_" else name: layer for name, layer in tree.items() if name != "rngs"}
+    if "dense_i" in tree or "dense_h" in tree:
+        sides = [["dense_i"], ["dense_h"]]
+        check_keys("tree", tree, ["dense_i", "dense_h"])
+        hidden, width = _kernel_shape(tree, "dense_h")
+        kind = kind_of("dense_h/kernel", hidden, width)
+    else:
+        kind = LSTMParams if {"ii", "hi", "io", "ho"} & set(tree) else GRUParams
+        sides = [[side + gate for gate in GATES[kind]] for side in "ih"]
+        check_keys("tree", tree, sides[0] + sides[1])
+        hidden = width = _kernel_shape(tree, sides[1][0])[1]
+    (w_ih, b_ih), (w_hh, b_hh) = (
+        [jnp.concatenate(parts, -1) for parts in zip(*(_dense(tree, n, kind, (rows, width)) for n in names), strict=True)]
+        for names, rows in zip(sides, (_kernel_shape(tree, sides[0][0])[0], hidden), strict=True)
+    )
+    return kind(w_ih, w_hh, b_ih, b_hh)
+
+
+def to_flax(params: Params, *, api: Literal["linen", "nnx"] = "linen") -> dict[str, dict[str, np.ndarray]]:
+    """The parameter tree of Flax's cell, in NumPy arrays. Biases that Flax holds as one are summed.
+
+    Args:
+        params: The weights.
+        api: `"linen"`, for `{"params": tree}` of any of its three cells, or `"nnx"`, for `nnx.update(cell, tree)`
+            on its `GRUCell` or `OptimizedLSTMCell`. NNX's `GRUCell` has no `b_hn`, so that must be zero.
+
+    Examples:
+        >>> tree = jaxgru.convert.to_flax(jaxgru.init_gru(jax.random.key(0), 5, 8))
+        >>> nn.GRUCell(8).apply({"params": tree}, jnp.zeros(8), jnp.zeros(5))[1].shape
+        (8,)
+    """
+    if api not in ("linen", "nnx"):
+        raise ValueError(f'api must be "linen" or "nnx", but got {api!r}.')
+    arrays, kind = export(params, "Flax"), type(params)
+    gates, hidden, (b_ih, b_hh) = GATES[kind], arrays.w_hh.shape[0], biases(arrays)
+    total, b_hn = b_ih + b_hh, b_hh[-hidden:]
+    if kind is GRUParams:
+        total[-hidden:] = b_ih[-hidden:]
+        if api == "nnx" and b_hn.any():
+            raise ValueError("NNX's GRUCell has no b_hn, the last third of params.b_hh, and here that is not zero.")
+    layers = {"dense_i": (arrays.w_ih, total), "dense_h": (arrays.w_hh, total)}
+    if api == "linen":
+        layers = {
+            side + gate: (w[:, i * hidden : (i + 1) * hidden], b_hn if side + gate == "hn" else total[i * hidden : (i + 1) * hidden])
+            for side, w in (("i", arrays.w_ih), ("h", arrays.w_hh))
+            for i, gate in enumerate(gates)
+        }
+    return {name: {"kernel": w} | ({"bias": b} if name in _BIASED[kind] else {}) for name, (w, b) in layers.items()}

@@ -1,0 +1,53 @@
+"""rl-tools: a GRU with transposed weights, the gates in jaxgru's order, and a learned initial state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxgru import _checks
+from jaxgru._params import GRUParams
+from jaxgru.convert._common import biases, check_keys, export, read
+
+_NAMES = ("weights_input", "weights_hidden", "biases_input", "biases_hidden", "initial_hidden_state")
+
+
+def from_rltools(layer: Mapping[str, Any]) -> GRUParams:
+    """The parameters of an rl-tools GRU layer. If it was trained with fast activations, run it with them.
+
+    Args:
+        layer: `weights_input` `(3H, I)`, `weights_hidden` `(3H, H)`, `biases_input` and `biases_hidden` `(3H,)` and
+            `initial_hidden_state` `(H,)`. Each is an array, or a group that holds it as `parameters`, so the layer's
+            open `h5py` group in a checkpoint works. The optimiser's state beside `parameters` is not read.
+
+    Examples:
+        >>> layer = jaxgru.convert.to_rltools(jaxgru.init_gru(jax.random.key(0), 5, 8))
+        >>> jaxgru.convert.from_rltools(layer).h0.shape
+        (8,)
+    """
+    check_keys("layer", layer, _NAMES)
+
+    def entry(name: str, *shape: int | None) -> Array:
+        value = layer[name]
+        if isinstance(value, Mapping):
+            check_keys(f"layer[{name!r}]", value, ["parameters"], list(value))
+            value = value["parameters"]
+        return read(name, value, shape)
+
+    hidden = entry("weights_hidden", None, None).shape[1]
+    shapes = (3 * hidden, None), (3 * hidden, hidden), (3 * hidden,), (3 * hidden,), (hidden,)
+    return GRUParams(*(entry(name, *shape).T for name, shape in zip(_NAMES, shapes, strict=True)))
+
+
+def to_rltools(params: GRUParams) -> dict[str, np.ndarray]:
+    """An rl-tools layer's arrays, with zeros for absent biases and an absent initial state.
+
+    Examples:
+        >>> jaxgru.convert.to_rltools(jaxgru.init_gru(jax.random.key(0), 5, 8))["weights_input"].shape
+        (24, 5)
+    """
+    _checks.cell_of(params, GRUParams)
+    arrays = export(params, "rl-tools", keeps_initial_state=True)
+    h0 = np.zeros_like(arrays.w_hh[:, 0]) if arrays.h0 is None else arrays.h0
+    return dict(zip(_NAMES, (arrays.w_ih.T.copy(), arrays.w_hh.T.copy(), *biases(arrays), h0), strict=True))

@@ -1,0 +1,210 @@
+"""Flax NNX modules."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxgru import _checks, _run
+from jaxgru._params import GRUParams, LSTMParams, Params
+from jaxgru._stack import Options, Stack
+from jaxgru.convert import _torch
+
+__all__ = ["GRU", "LSTM", "GRUCell", "LSTMCell"]
+
+
+class _Weights(nnx.Module):
+    """The parameters of one layer in one direction."""
+
+    def __init__(self, fields: Mapping[str, Array]) -> None:
+        for name, value in fields.items():
+            setattr(self, name, nnx.Param(value))
+
+
+class _Base(nnx.Module):
+    _kind: ClassVar[Any]
+
+    def _build(self, in_features: int | None, stack: Stack, rngs: nnx.Rngs) -> None:
+        if in_features is None and not stack.options.projected_inputs:
+            raise ValueError("in_features must be an integer unless projected_inputs=True, but got None.")
+        self.in_features, self.hidden_features, self._stack = in_features, stack.hidden_features, stack
+        for index, name in enumerate(stack.names):
+            fields = stack.initializers(index, in_features)
+            setattr(self, name, _Weights({field: draw(rngs.params()) for field, draw in fields.items()}))
+
+    def get_params(self) -> list[Any]:
+        """The `GRUParams` or `LSTMParams` of each layer and direction, in the order of the carry."""
+        layers, fields = [getattr(self, name) for name in self._stack.names], self._kind._fields
+        return [self._stack.params({f: getattr(layer, f)[...] for f in fields if hasattr(layer, f)}) for layer in layers]
+
+
+class _Layer(_Base):
+    def __init__(
+        self,
+        in_features: int | None,
+        hidden_features: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+        reverse: bool = False,
+        time_major: bool = True,
+        remat: bool = False,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        layout = num_layers, bidirectional, dropout, reverse, time_major, remat
+        self._build(in_features, Stack(self._kind, hidden_features, Options(**options), *layout), rngs)
+        self.num_layers, self.bidirectional = num_layers, bidirectional
+        self.dropout = nnx.Dropout(dropout, rngs=rngs) if dropout and num_layers > 1 else None
+
+    @classmethod
+    def from_params(cls, params: Params | Sequence[Params], *, bidirectional: bool = False, **options: Any) -> Self:
+        """A module that holds these parameters: one layer's, or each layer's and direction's in the order of the carry.
+
+        The sizes, biases, initial states and `param_dtype` follow from them. `rngs` is needed only for dropout.
+        """
+        layers: Any = [params] if hasattr(params, "_fields") else list(params)
+        directions = 2 if bidirectional else 1
+        if not layers or len(layers) % directions:
+            raise ValueError(f"params must hold {directions} for each layer, one for each direction, but got {len(layers)}.")
+        if options.get("dropout") and "rngs" not in options:
+            raise ValueError("rngs must be given when there is dropout.")
+        sizes = [_checks.hidden_size(_checks.cell_of(layer, cls._kind), layer) for layer in layers]
+        first, hidden = layers[0], sizes[0]
+        options = {"param_dtype": _run.promoted(layers), "rngs": nnx.Rngs(0)} | options
+        features = None if first.w_ih is None else first.w_ih.shape[0]
+        layout = {"num_layers": len(layers) // directions, "bidirectional": bidirectional, "projected_inputs": features is None}
+        module = cls(features, hidden, **layout, **options)
+        for name, layer, drawn in zip(module._stack.names, layers, module.get_params(), strict=True):
+            got, needed = (jax.tree.map(jnp.shape, tuple(p[:2])) for p in (layer, drawn))
+            if got != needed:
+                raise ValueError(f"{name} must have weights of shapes {needed} to fit the stack, but got {got}.")
+            fields = {f: jnp.asarray(x, options["param_dtype"]) for f, x in layer._asdict().items() if x is not None}
+            setattr(module, name, _Weights(fields))
+        return module
+
+    @classmethod
+    def from_torch(cls, state_dict: Mapping[str, Any], *, prefix: str = "", **options: Any) -> Self:
+        """A module with all the layers and directions in a PyTorch layer's `state_dict`. See `convert.from_torch`."""
+        layers, bidirectional = _torch.read_stack(state_dict, prefix)
+        return cls.from_params(layers, bidirectional=bidirectional, **options)
+
+    def initialize_carry(self, batch_shape: int | Sequence[int]) -> Any:
+        """The initial state, learned or zero, for a batch of this shape."""
+        return self._stack.initialize_carry(self.get_params(), batch_shape)
+
+    def __call__(
+        self,
+        carry: Any,
+        xs: ArrayLike,
+        reset: ArrayLike | None = None,
+        *,
+        lengths: ArrayLike | None = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> tuple[Any, Array]:
+        """Runs a sequence, as `jaxgru.gru` does. `deterministic` and `rngs` are those of `nnx.Dropout`."""
+        return self._stack(self.get_params(), self._drop(deterministic, rngs), carry, xs, reset, lengths=lengths)
+
+    def step(
+        self,
+        carry: Any,
+        x: ArrayLike,
+        reset: ArrayLike | None = None,
+        *,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> tuple[Any, Array]:
+        """Runs one step, as `jaxgru.gru_step` does."""
+        return self._stack(self.get_params(), self._drop(deterministic, rngs), carry, x, reset, step=True)
+
+    def _drop(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> Any:
+        return lambda x: x if self.dropout is None else self.dropout(x, deterministic=deterministic, rngs=rngs)
+
+
+class GRU(_Layer):
+    """A GRU of one or more layers, in one or both directions.
+
+    One layer in one direction has the carry of `jaxgru.gru`, `(*batch, H)`. Otherwise it is
+    `(layers * directions, *batch, H)`. The outputs are `directions * H` wide.
+
+    Args:
+        in_features: `I`.
+        hidden_features: `H`.
+        num_layers: The number of layers, each of which reads the outputs of the one before.
+        bidirectional: Run both ways. `reset` then marks episode starts, and neither direction sees across one.
+        dropout: The rate of dropout between layers. `module.eval()` turns it off.
+        reverse, time_major, remat: As in `jaxgru.gru`.
+        rngs: The source of the parameters and of dropout.
+        **options: `use_bias`, `learn_initial_state` and `scheme` as in `jaxgru.init_gru`; `fast_activations`,
+            `precision` and `implementation` as in `jaxgru.gru`; `dtype`, `param_dtype`, `kernel_init`,
+            `recurrent_kernel_init` and `bias_init` as in Flax; and `projected_inputs`, for a first layer
+            without `w_ih`.
+
+    Examples:
+        >>> layer = jaxgru.nnx.GRU(5, 8, rngs=nnx.Rngs(0))
+        >>> carry, ys = layer(layer.initialize_carry((2,)), jnp.ones((10, 2, 5)), jnp.zeros((10, 2), bool))
+        >>> carry, y = layer.step(carry, jnp.ones((2, 5)))
+        >>> carry.shape, ys.shape, y.shape
+        ((2, 8), (10, 2, 8), (2, 8))
+    """
+
+    _kind = GRUParams
+
+
+class LSTM(_Layer):
+    """An LSTM with the arguments of `GRU`. The carry is `(c, h)`.
+
+    Examples:
+        >>> layer = jaxgru.nnx.LSTM(5, 8, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
+        >>> (c, h), ys = layer(None, jnp.ones((10, 3, 5)), lengths=jnp.array([10, 4, 7]))
+        >>> c.shape, ys.shape
+        ((4, 3, 8), (10, 3, 16))
+    """
+
+    _kind = LSTMParams
+
+
+class _Cell(_Base, nnx.RNNCellBase):
+    def __init__(self, in_features: int | None, hidden_features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
+        self._build(in_features, Stack(self._kind, hidden_features, Options(**options)), rngs)
+
+    def __call__(self, carry: Any, inputs: Array) -> tuple[Any, Array]:
+        return self._stack(self.get_params(), lambda x: x, carry, inputs, None, step=True)
+
+    def initialize_carry(self, input_shape: tuple[int, ...], rngs: Any = None, carry_init: Any = None) -> Any:
+        """The initial state for inputs of shape `(*batch, I)`. It is not random, so `rngs` is not used."""
+        if carry_init is not None:
+            raise ValueError("carry_init must be None: the initial state is zero, or learned with learn_initial_state.")
+        return self._stack.initialize_carry(self.get_params(), input_shape[:-1])
+
+    @property
+    def num_feature_axes(self) -> int:
+        return 1
+
+
+class GRUCell(_Cell):
+    """A cell for `nnx.RNN` and `nnx.Bidirectional`, with the `options` of `GRU`, which is much faster on a GPU.
+
+    Examples:
+        >>> nnx.RNN(jaxgru.nnx.GRUCell(5, 8, rngs=nnx.Rngs(0)))(jnp.ones((2, 10, 5))).shape
+        (2, 10, 8)
+    """
+
+    _kind = GRUParams
+
+
+class LSTMCell(_Cell):
+    """A cell for `nnx.RNN` and `nnx.Bidirectional`, with the `options` of `LSTM`, which is much faster on a GPU.
+
+    Examples:
+        >>> nnx.RNN(jaxgru.nnx.LSTMCell(5, 8, rngs=nnx.Rngs(0)))(jnp.ones((2, 10, 5))).shape
+        (2, 10, 8)
+    """
+
+    _kind = LSTMParams
