@@ -1,0 +1,1 @@
+"""jaxgru beside its peers. Run `python -m benchmarks --help`."""
