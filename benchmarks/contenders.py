@@ -11,14 +11,13 @@ from jax import Array, lax
 
 import jaxgru
 
-MODES = ("train", "forward", "act")
-
 
 class Contender(NamedTuple):
     """`layer(weights, xs, reset) -> ys`, and the linear map from jaxgru's parameters to those weights."""
 
     layer: Callable[[Any, Array, Array], Array]
     weights: Callable[[Any], Any] = lambda params: params
+    checked: bool = True
 
 
 def _is_gru(params: Any) -> bool:
@@ -33,7 +32,9 @@ def ours(params: Any, xs: Array, reset: Array, **options: Any) -> Array:
 def ours_acting(params: Any, xs: Array, reset: Array, **options: Any) -> Array:
     step: Any = jaxgru.gru_step if _is_gru(params) else jaxgru.lstm_step
     h = jnp.zeros_like(xs[0])
-    return lax.scan(lambda carry, now: step(params, carry, *now, **options), h if _is_gru(params) else (h, h), (xs, reset))[1]
+    return lax.scan(
+        lambda carry, now: step(params, carry, *now, **options), h if _is_gru(params) else (h, h), (xs, reset)
+    )[1]
 
 
 def flax_weights(params: Any) -> dict[str, Any]:
@@ -78,18 +79,30 @@ def tuned_scan(params: Any, xs: Array, reset: Array, unroll: int = 8) -> Array:
         return (c, h), h
 
     h, sequence = jnp.zeros_like(xs[0]), (xs @ params.w_ih + params.b_ih, reset)
-    return (lax.scan(gru, h, sequence, unroll=unroll) if _is_gru(params) else lax.scan(lstm, (h, h), sequence, unroll=unroll))[1]
+    return (
+        lax.scan(gru, h, sequence, unroll=unroll)
+        if _is_gru(params)
+        else lax.scan(lstm, (h, h), sequence, unroll=unroll)
+    )[1]
+
+
+def empty_loop(params: Any, xs: Array, reset: Array) -> Array:
+    """What a scan costs when its step only reads its inputs and writes its output."""
+    return lax.scan(
+        lambda h, now: (jnp.where(now[1][:, None], 0, h) + now[0],) * 2, jnp.zeros_like(xs[0]), (xs, reset)
+    )[1]
 
 
 def contenders(mode: str) -> dict[str, Contender]:
     layer = ours_acting if mode == "act" else ours
-    found = {"jaxgru": Contender(layer), "xla": Contender(partial(layer, implementation="xla"))}
-    found["flax"] = Contender(flax_scan, flax_weights)
-    if mode == "train":
-        found["remat"] = Contender(partial(ours, remat=True))
-    if mode != "act":  # An actor does not have its future inputs, so nothing can be hoisted.
-        found["tuned"] = Contender(tuned_scan)
-    return found
+    return {
+        "jaxgru": Contender(layer),
+        "xla": Contender(partial(layer, implementation="xla")),
+        "remat": Contender(partial(layer, remat=True)),
+        "flax": Contender(flax_scan, flax_weights),
+        "tuned": Contender(tuned_scan),
+        "empty": Contender(empty_loop, checked=False),
+    }
 
 
 def work(layer: Callable[..., Array], mode: str, seeds: int | None) -> Callable[..., Any]:

@@ -7,34 +7,36 @@ import jax
 import numpy as np
 import torch
 
+from benchmarks import exact
 from benchmarks.problems import Data, Shape
-from benchmarks.timing import Measurement, median_ms, relative_error
-
-DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+from benchmarks.timing import Prepared, median_ms
 
 
-def _work(shape: Shape, data: Data, mode: str, dtype: torch.dtype) -> Callable[[], list[Any]]:
-    def tensor(x: Any) -> torch.Tensor:
-        return torch.from_numpy(np.array(x, np.float32)).to(DEVICE, dtype)
-
+def _work(shape: Shape, data: Data, train: bool, dtype: torch.dtype) -> Callable[[], list[Any]]:
+    arrays = jax.tree.map(lambda x: exact.tensor(x if shape.seeds else x[None], dtype), jax.device_get(data))
     runs = []
     for seed in range(shape.seeds or 1):
-        params, xs, _, dys = jax.tree.map(lambda x: np.asarray(x)[seed], data) if shape.seeds else data  # noqa: B023
-        layer = getattr(torch.nn, shape.cell.upper())(shape.hidden, shape.hidden, device=DEVICE, dtype=dtype)
+        layer = getattr(torch.nn, shape.cell.upper())(shape.hidden, shape.hidden, device=exact.DEVICE, dtype=dtype)
         with torch.no_grad():
-            for target, source in zip(layer.parameters(), params[:4], strict=True):
-                target.copy_(tensor(np.asarray(source).T))
-        runs.append((layer, tensor(xs).requires_grad_(mode == "train"), tensor(dys)))
+            for target, source in zip(layer.parameters(), arrays.params[:4], strict=True):
+                target.copy_(source[seed].t())
+        runs.append((layer, arrays.xs[seed].clone().requires_grad_(train), arrays.dys[seed]))
 
     def one(layer: Any, xs: torch.Tensor, dys: torch.Tensor) -> tuple[Any, ...]:
-        with torch.set_grad_enabled(mode == "train"):
+        with torch.set_grad_enabled(train):
             ys = layer(xs)[0]
-        return (ys.detach(), *torch.autograd.grad(ys, [*layer.parameters(), xs], dys)) if mode == "train" else (ys,)
+        if not train:
+            return (ys,)
+        *dweights, dxs = torch.autograd.grad(ys, [*layer.parameters(), xs], dys)
+        return ys.detach(), *(d.t() for d in dweights), dxs
 
     return lambda: [one(*run) for run in runs]
 
 
-def _graphed(call: Callable[[], Any]) -> Callable[[], None]:
+def _time(call: Callable[[], Any]) -> float:
+    """The faster of eager calls and CUDA-graph replay."""
+    if exact.DEVICE == "cpu":
+        return median_ms(call)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -42,19 +44,14 @@ def _graphed(call: Callable[[], Any]) -> Callable[[], None]:
     torch.cuda.current_stream().wait_stream(stream)
     with torch.cuda.graph(graph):
         call()
-    return graph.replay
+    return min(median_ms(run, lambda _: torch.cuda.synchronize()) for run in (call, graph.replay))
 
 
-def measure(shape: Shape, data: Data, mode: str, exact: Any) -> Measurement:
-    """The fastest of eager and CUDA-graph replay and, in 16 bits, of both formats. `exact` is without resets."""
-    found = []
+def prepare(shape: Shape, data: Data, train: bool) -> list[Prepared]:
+    """One candidate in float32; in 16 bits, one for each format."""
+    wanted, found = exact.results(data, train, resets=False), []
     for dtype in [torch.float32] if data.xs.dtype == np.float32 else [torch.float16, torch.bfloat16]:
-        call = _work(shape, data, mode, dtype)
-        parts = [[x.float().cpu().numpy() for x in run] for run in call()]
-        stacked = [np.stack(p if i in (0, 5) else [x.T for x in p]) for i, p in enumerate(zip(*parts, strict=True))]
-        error = relative_error([x if shape.seeds else x[0] for x in stacked], exact)
-        calls, wait = ([call, _graphed(call)], torch.cuda.synchronize) if DEVICE == "cuda" else ([call], lambda: None)
-        found.append(Measurement(min(median_ms(c, lambda _: wait()) for c in calls), error))  # noqa: B023
-    if DEVICE == "cuda":
-        torch.cuda.empty_cache()
-    return min(found)
+        call = _work(shape, data, train, dtype)
+        got = [torch.stack(seeds).reshape(like.shape) for like, *seeds in zip(wanted, *call(), strict=True)]
+        found.append(Prepared(lambda call=call: _time(call), {"error": exact.error(got, wanted)}))  # type: ignore[misc]
+    return found

@@ -20,7 +20,9 @@ class Shape(NamedTuple):
     seeds: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.cell.upper()} {f'{self.seeds} × ' if self.seeds else ''}({self.steps}, {self.batch}, {self.hidden})"
+        return (
+            f"{self.cell.upper()} {f'{self.seeds} × ' if self.seeds else ''}({self.steps}, {self.batch}, {self.hidden})"
+        )
 
     @classmethod
     def parse(cls, text: str) -> "Shape":
@@ -67,5 +69,7 @@ def draw(shape: Shape, dtype: str, reset_rate: float = 0.02, long_memory: bool =
         b_ih[..., hidden : 2 * hidden] += 3  # the GRU's update gate, the LSTM's forget gate
     size = (*lead, shape.steps, shape.batch, hidden)
     xs, dys = rng.standard_normal(size, np.float32), rng.standard_normal(size, np.float32) * cotangent
-    params, xs, dys = jax.tree.map(lambda x: jax.device_put(x.astype(jnp.dtype(dtype))), (kind(w_ih, w_hh, b_ih, b_hh), xs, dys))
+    params, xs, dys = jax.tree.map(
+        lambda x: jax.device_put(x.astype(jnp.dtype(dtype))), (kind(w_ih, w_hh, b_ih, b_hh), xs, dys)
+    )
     return Data(params, xs, jax.device_put(rng.random(size[:-1]) < reset_rate), dys)

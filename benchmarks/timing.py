@@ -1,4 +1,4 @@
-"""How time and error are measured."""
+"""How time is measured."""
 
 import statistics
 import time
@@ -6,16 +6,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-ROUNDS, ROUND_SECONDS = 7, 0.03
+ROUNDS, ROUND_SECONDS = 7, 0.015
 
 
-class Measurement(NamedTuple):
-    ms: float
-    error: float
-    temporary_mib: float | None = None
-    compile_s: float | None = None
+class Prepared(NamedTuple):
+    """A contender that is compiled and checked. `time()` gives its milliseconds."""
+
+    time: Callable[[], float]
+    figures: dict[str, Any]
 
 
 def median_ms(call: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_until_ready) -> float:
@@ -28,12 +27,6 @@ def median_ms(call: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_un
         wait(result)
         return (time.perf_counter() - start) / calls
 
-    seconds(2)
-    calls = max(3, round(ROUND_SECONDS / seconds(2)))
+    seconds(1)
+    calls = max(2, round(ROUND_SECONDS / seconds(2)))
     return 1e3 * statistics.median(seconds(calls) for _ in range(ROUNDS))
-
-
-def relative_error(got: Any, exact: Any) -> float:
-    """The largest ‖got − exact‖ / ‖exact‖ among the arrays. NaN counts as largest."""
-    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(exact), strict=True)
-    return float(np.max([np.linalg.norm(np.asarray(a).astype(np.float64) - b) / np.linalg.norm(b) for a, b in pairs]))

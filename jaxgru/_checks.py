@@ -15,7 +15,9 @@ Shape = tuple[int, ...]
 def describe(x: Any) -> str:
     if hasattr(x, "shape"):
         return f"an array of shape {x.shape}"
-    return f"a {type(x).__name__} of {len(x)}" if type(x) in (tuple, list) else "None" if x is None else type(x).__name__
+    return (
+        f"a {type(x).__name__} of {len(x)}" if type(x) in (tuple, list) else "None" if x is None else type(x).__name__
+    )
 
 
 def array(name: str, x: Any) -> Any:
@@ -91,7 +93,9 @@ def hidden_size(cell: Cell, params: Any) -> int:
     assert w_hh is not None
     if len(w_hh.shape) != 2 or w_hh.shape[1] != cell.gates * w_hh.shape[0] or w_hh.shape[0] == 0:
         hint = " To run several sets of weights, use jax.vmap." if len(w_hh.shape) > 2 else ""
-        raise ValueError(f"params.w_hh must have shape (H, {cell.gates}H) for a {cell.name}, but got {w_hh.shape}.{hint}")
+        raise ValueError(
+            f"params.w_hh must have shape (H, {cell.gates}H) for a {cell.name}, but got {w_hh.shape}.{hint}"
+        )
     hidden, columns = w_hh.shape
     if w_ih is not None and w_ih.shape[1:] != (columns,):
         raise ValueError(f"params.w_ih must have shape (I, {columns}), to match params.w_hh, but got {w_ih.shape}.")

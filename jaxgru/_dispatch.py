@@ -15,7 +15,13 @@ OLDEST_KERNEL_JAX = (0, 11, 2)
 
 # The precisions that ask for no more than TF32's, which is what the kernels give.
 _PRESETS = lax.DotAlgorithmPreset
-_TF32_OR_LESS = (lax.Precision.DEFAULT, lax.Precision.HIGH, _PRESETS.DEFAULT, _PRESETS.TF32_TF32_F32, _PRESETS.BF16_BF16_F32)
+_TF32_OR_LESS = (
+    lax.Precision.DEFAULT,
+    lax.Precision.HIGH,
+    _PRESETS.DEFAULT,
+    _PRESETS.TF32_TF32_F32,
+    _PRESETS.BF16_BF16_F32,
+)
 
 
 class Explanation(NamedTuple):
@@ -91,5 +97,7 @@ def choose(implementation: Any, xs: Any, steps: int, hidden: int, wide: Any, pre
     if obstacle is None:
         return Explanation("pallas", f"the kernels serve this call on {device.device_kind}")
     if implementation == "pallas":
-        raise ValueError(f'implementation="pallas" cannot serve this call: {obstacle}. Pass None to take the scan here.')
+        raise ValueError(
+            f'implementation="pallas" cannot serve this call: {obstacle}. Pass None to take the scan here.'
+        )
     return Explanation("xla", obstacle)

@@ -105,7 +105,9 @@ def field_initializers(
     hidden, gates = check_count("hidden_features", hidden_features), CELLS[kind].gates
     fan_in = hidden if in_features is None else check_count("in_features", in_features)
     if jnp.dtype(dtype) not in FLOATS:
-        raise TypeError(f"The parameters' dtype must be float16, bfloat16, float32 or float64, but got {jnp.dtype(dtype)}.")
+        raise TypeError(
+            f"The parameters' dtype must be float16, bfloat16, float32 or float64, but got {jnp.dtype(dtype)}."
+        )
     schemes: dict[str, tuple[Initializer, ...]] = {
         "flax": (initializers.lecun_normal(), initializers.orthogonal(), initializers.zeros, initializers.zeros),
         "torch": (_uniform(hidden),) * 4,
@@ -113,11 +115,15 @@ def field_initializers(
     }
     if scheme not in schemes:
         raise ValueError(f"scheme must be one of {', '.join(map(repr, schemes))}, but got {scheme!r}.")
-    w_ih, w_hh, b_ih, b_hh = (own or default for own, default in zip((*overrides, overrides.bias_init), schemes[scheme], strict=True))
+    w_ih, w_hh, b_ih, b_hh = (
+        own or default for own, default in zip((*overrides, overrides.bias_init), schemes[scheme], strict=True)
+    )
     wide = jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32  # QR has no 16-bit form.
 
     def by_gate(init: Initializer, *shape: int) -> Callable[[Array], Array]:
-        return lambda key: jnp.concatenate([init(k, shape, wide) for k in jax.random.split(key, gates)], -1).astype(dtype)
+        return lambda key: jnp.concatenate([init(k, shape, wide) for k in jax.random.split(key, gates)], -1).astype(
+            dtype
+        )
 
     fields = {} if in_features is None else {"w_ih": by_gate(w_ih, in_features, hidden)}
     fields["w_hh"] = by_gate(w_hh, hidden, hidden)

@@ -129,7 +129,9 @@ def _abstract_eval(*operands: Any, call: _Call) -> list[Any]:
 
     def result(shape: jax.ShapeDtypeStruct) -> Any:
         sharding = like.sharding.update(spec=jax.P(*like.sharding.spec[:count], *[None] * shape.ndim))
-        return like.update(shape=like.shape[:count] + shape.shape, dtype=shape.dtype, weak_type=False, sharding=sharding)
+        return like.update(
+            shape=like.shape[:count] + shape.shape, dtype=shape.dtype, weak_type=False, sharding=sharding
+        )
 
     return [result(shape) for shape in call.results]
 
@@ -160,7 +162,9 @@ def _transpose(transposed: Sweep, cotangents: Sequence[Any], *operands: Any, cal
     linear, linear_tree = jax.tree.flatten(linear, is_leaf=ad.is_undefined_primal)
     avals = [x.aval if ad.is_undefined_primal(x) else x for x in linear]
     shapes = tuple(jax.ShapeDtypeStruct(x.shape[len(call.axes) :], x.dtype) for x in avals)
-    leaves, tree = jax.tree.flatten((w_hh, (kept, mask, call.result_tree.unflatten(map(ad.instantiate_zeros, cotangents)))))
+    leaves, tree = jax.tree.flatten(
+        (w_hh, (kept, mask, call.result_tree.unflatten(map(ad.instantiate_zeros, cotangents))))
+    )
     results = transposed.primitive.bind(*leaves, call=replace(call, tree=tree, result_tree=linear_tree, results=shapes))
     wanted = [r if ad.is_undefined_primal(x) else None for x, r in zip(linear, results, strict=True)]
     return [None] * (len(operands) - len(wanted)) + wanted

@@ -105,8 +105,14 @@ def _counted_step(
     carry, y = _run.recurrence(plan, arguments._replace(reset=reset))
     steps = jnp.where(reset, 0, steps) + 1
     if limit is not None:
-        initial = [None if i is None else jnp.broadcast_to(i, s.shape).astype(s.dtype) for i, s in zip(arguments.params[4:], carry, strict=True)]
-        carry, steps = _masking.restart(carry, initial, at_limit(steps)[..., None]), jnp.where(at_limit(steps), 0, steps)
+        initial = [
+            None if i is None else jnp.broadcast_to(i, s.shape).astype(s.dtype)
+            for i, s in zip(arguments.params[4:], carry, strict=True)
+        ]
+        carry, steps = (
+            _masking.restart(carry, initial, at_limit(steps)[..., None]),
+            jnp.where(at_limit(steps), 0, steps),
+        )
     return RolloutState(_run.as_carry(carry), steps), y
 
 

@@ -98,7 +98,9 @@ def initial_state(params: Any, shape: tuple[int, ...], dtype: Any) -> Tiles:
 def recurrence(plan: Plan, arguments: Arguments) -> Outputs:
     def specs() -> tuple[Any, Any]:
         """Only the batch axes stay split, as they are in `xs`."""
-        split = [None if axis == plan.time_axis else s for axis, s in enumerate(jax.typeof(arguments.xs).sharding.spec[:-1])]
+        split = [
+            None if axis == plan.time_axis else s for axis, s in enumerate(jax.typeof(arguments.xs).sharding.spec[:-1])
+        ]
         steps, rows = jax.P(*split), jax.P(*(s for axis, s in enumerate(split) if axis != plan.time_axis))
         return (Arguments(jax.P(), rows, steps, steps, rows),), Outputs(rows, steps)  # type: ignore[arg-type]
 

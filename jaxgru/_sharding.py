@@ -17,7 +17,9 @@ def vary_together(tree: Any) -> Any:
         return jax.typeof(x).manual_axis_type.varying
 
     axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
-    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - varying(x)), to="varying") if axes - varying(x) else x, tree)
+    return jax.tree.map(
+        lambda x: lax.pcast(x, tuple(axes - varying(x)), to="varying") if axes - varying(x) else x, tree
+    )
 
 
 def over_explicit_axes(run: Callable[..., Any], args: tuple[Any, ...], specs: Callable[[], tuple[Any, Any]]) -> Any:

@@ -52,7 +52,9 @@ class Stack:
         if _checks.switch("bidirectional", self.bidirectional) and self.reverse:
             raise ValueError("reverse must be False in a bidirectional layer, which already runs both ways.")
         if self.bidirectional and self.options.projected_inputs:
-            raise ValueError("projected_inputs must be False in a bidirectional layer: each direction has its own w_ih.")
+            raise ValueError(
+                "projected_inputs must be False in a bidirectional layer: each direction has its own w_ih."
+            )
         if not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must be at least 0 and less than 1, but got {self.dropout}.")
         if self.options.dtype is not None and jnp.dtype(self.options.dtype) not in _params.FLOATS:

@@ -32,7 +32,9 @@ class _Base(Options, nn.Module):
         layers = []
         for index, name in enumerate(stack.names):
             scope, fields = self.scope.push(name, reuse=True), stack.initializers(index, in_features)  # type: ignore[union-attr]
-            layers.append(stack.params({f: scope.rewound().param(f, fields[f]) for f in fields if only is None or f in only}))
+            layers.append(
+                stack.params({f: scope.rewound().param(f, fields[f]) for f in fields if only is None or f in only})
+            )
         return layers
 
     @nn.nowrap

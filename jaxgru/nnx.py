@@ -39,7 +39,9 @@ class _Base(nnx.Module):
     def get_params(self) -> list[Any]:
         """The `GRUParams` or `LSTMParams` of each layer and direction, in the order of the carry."""
         layers, fields = [getattr(self, name) for name in self._stack.names], self._kind._fields
-        return [self._stack.params({f: getattr(layer, f)[...] for f in fields if hasattr(layer, f)}) for layer in layers]
+        return [
+            self._stack.params({f: getattr(layer, f)[...] for f in fields if hasattr(layer, f)}) for layer in layers
+        ]
 
 
 class _Layer(_Base):
@@ -71,14 +73,20 @@ class _Layer(_Base):
         layers: Any = [params] if hasattr(params, "_fields") else list(params)
         directions = 2 if bidirectional else 1
         if not layers or len(layers) % directions:
-            raise ValueError(f"params must hold {directions} for each layer, one for each direction, but got {len(layers)}.")
+            raise ValueError(
+                f"params must hold {directions} for each layer, one for each direction, but got {len(layers)}."
+            )
         if options.get("dropout") and "rngs" not in options:
             raise ValueError("rngs must be given when there is dropout.")
         sizes = [_checks.hidden_size(_checks.cell_of(layer, cls._kind), layer) for layer in layers]
         first, hidden = layers[0], sizes[0]
         options = {"param_dtype": _run.promoted(layers), "rngs": nnx.Rngs(0)} | options
         features = None if first.w_ih is None else first.w_ih.shape[0]
-        layout = {"num_layers": len(layers) // directions, "bidirectional": bidirectional, "projected_inputs": features is None}
+        layout = {
+            "num_layers": len(layers) // directions,
+            "bidirectional": bidirectional,
+            "projected_inputs": features is None,
+        }
         module = cls(features, hidden, **layout, **options)
         for name, layer, drawn in zip(module._stack.names, layers, module.get_params(), strict=True):
             got, needed = (jax.tree.map(jnp.shape, tuple(p[:2])) for p in (layer, drawn))

@@ -130,7 +130,9 @@ class Prefetcher:
 
     @staticmethod
     def scratch(arrays: Any, width: int, n: int, stages: int, warps: int) -> Any:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((stages, x.shape[-1] // width, warps, 32 * n), x.dtype), arrays)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((stages, x.shape[-1] // width, warps, 32 * n), x.dtype), arrays
+        )
 
     def __init__(self, warp: Array, lane: Array, sources: Any, scratch: Any) -> None:
         pairs = zip(jax.tree.leaves(sources), jax.tree.leaves(scratch), strict=True)

@@ -223,7 +223,9 @@ class Scatter(_Product):
             owner, column = divide((self.output_warp * tiles + tile) * 16, config.units)
             sums = self.memory.sums.moved(slot, self.thread.block, 2 * self.t, column + 2 * self.g)
             local = config.blocks == 1
-            targets.append((sums, None) if local else (sums.within(owner), self.memory.barriers.moved(slot).within(owner)))
+            targets.append(
+                (sums, None) if local else (sums.within(owner), self.memory.barriers.moved(slot).within(owner))
+            )
         ptx.sync_block()
         for (tile, row), total in self._multiply(slot).items():
             sums, barrier = targets[tile // run]

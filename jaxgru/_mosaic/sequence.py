@@ -137,7 +137,10 @@ def forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> tuple[O
 
     sweep = _Sweep(spec, weights.w_hh, xs, backward=False, streams=lambda given, gates: gates if keep else given[2])
     gi = jax.vmap(spec.project)(xs, weights.w_ih)
-    given, written = (pointwise.without_matrices(weights), carry, None if keep else gi), pointwise.forward_results(spec, inputs, keep)
+    given, written = (
+        (pointwise.without_matrices(weights), carry, None if keep else gi),
+        pointwise.forward_results(spec, inputs, keep),
+    )
     gates, (results, states, apart) = sweep(body, given, gi if keep else None, written, mask)
     return results, Record(states, Pre(gates, apart)) if keep else None
 

@@ -37,14 +37,19 @@ class _Block:
         index = self.weight_set * self.rows + jnp.minimum(self.first_row + row, self.rows - 1)
         return Place(index, column, jnp.where(exists, width - column, 0))
 
-    def multiply(self, sums: list[Any], weights: Table, depth: int, operand: Callable[[int, Array], Array]) -> list[Any]:
+    def multiply(
+        self, sums: list[Any], weights: Table, depth: int, operand: Callable[[int, Array], Array]
+    ) -> list[Any]:
         """Adds this warp's share of a matmul to `sums[gate][tile]`. `operand(tile, column)` loads the left side."""
         config, column = self.config, self.first_unit + VECTOR * self.g
 
         def chunk(i: Array, sums: list[Any]) -> list[Any]:
             k = (i * config.depth_warps + self.depth_warp) * DEPTH + VECTOR * self.t
             first = self.weight_set * depth + k
-            w = [weights.load(Place(first + j, column, jnp.where(k + j < depth, self.hidden - column, 0))) for j in range(VECTOR)]
+            w = [
+                weights.load(Place(first + j, column, jnp.where(k + j < depth, self.hidden - column, 0)))
+                for j in range(VECTOR)
+            ]
             x = [ptx.round_to_tf32(operand(tile, k)) for tile in range(config.tiles)]
             new = []
             for gate, tiles in enumerate(sums):
@@ -109,7 +114,9 @@ def forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> tuple[O
             for gate, tile in enumerate(x.load(place) if projected else ()):
                 merged[gate] += tile
             store_all(states, place, _masking.blank(state, valid))
-            store_all(results.carry, place, unit.advance(state, tuple(merged), valid, place, results.ys, Pre(gates, apart)))
+            store_all(
+                results.carry, place, unit.advance(state, tuple(merged), valid, place, results.ys, Pre(gates, apart))
+            )
 
         ptx.loop(-(-config.rows // (4 * config.warps)), finish, None)
 

@@ -40,4 +40,6 @@ def record(spec: Spec, weights: Weights, inputs: Inputs) -> tuple[Outputs, Recor
 
 
 def backward(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Outputs]) -> Gradients:
-    return _in_whole_words(lambda *args: _driver(w_hh, rows[2].ys).backward(spec, *args), w_hh.shape[1] % 2 == 1, w_hh.dtype, w_hh, rows)
+    return _in_whole_words(
+        lambda *args: _driver(w_hh, rows[2].ys).backward(spec, *args), w_hh.shape[1] % 2 == 1, w_hh.dtype, w_hh, rows
+    )

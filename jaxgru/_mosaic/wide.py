@@ -32,7 +32,14 @@ class _Step(NamedTuple):
 
 
 def _sweep(
-    spec: Spec, w_hh: Array, layout: Layout, body: Callable[..., Tiles], first: Array | None, given: Any, loop: Any, mask: Mask
+    spec: Spec,
+    w_hh: Array,
+    layout: Layout,
+    body: Callable[..., Tiles],
+    first: Array | None,
+    given: Any,
+    loop: Any,
+    mask: Mask,
 ) -> tuple[Array, Any]:
     """Repeats the matmul and `body(step, given, loop) -> next operand`, which updates the tables in `loop`.
 
@@ -55,7 +62,11 @@ def _sweep(
         units, scalar = row._replace(row=divide(row.row, layout.rows)[0]), Place(row.row, jnp.int32(0), jnp.int32(1))
         step, largest = (ptx.load_global(Table(ref, 1, 1).span(scalar), 1) for ref in (counter_ref, largest_ref))
         now, inverse = row._replace(row=layout.start(row.row) + step * layout.stride), scaling.factors(largest)[1]
-        pairs = zip(Table(product_ref, width, VECTOR).load(padded), Table(w_largest_ref, hidden, VECTOR).load(units), strict=True)
+        pairs = zip(
+            Table(product_ref, width, VECTOR).load(padded),
+            Table(w_largest_ref, hidden, VECTOR).load(units),
+            strict=True,
+        )
         product = tuple(tile * inverse * scaling.factors(magnitude)[1] for tile, magnitude in pairs)
         views = tables((given_refs, loop_refs), hidden, VECTOR)
         operand = body(_Step(units, row, now, pointwise.load_mask(mask_refs, now), product), *views)
@@ -71,14 +82,21 @@ def _sweep(
     @jax.jit  # One trace and one kernel for all the unrolled steps.
     def turn(state: tuple[Array, Any]) -> tuple[Array, Any]:
         operand, updated = state
-        inputs, result = (multiply(operand), w_largest, given, flags), jax.ShapeDtypeStruct(operand.shape, operand.dtype)
+        inputs, result = (
+            (multiply(operand), w_largest, given, flags),
+            jax.ShapeDtypeStruct(operand.shape, operand.dtype),
+        )
         name = f"jaxgru_{spec.cell.name.lower()}_wide_{'backward' if backward else 'forward'}"
         grid = {"clusters": layout.sets * layout.rows, "blocks": 1, "warps": warps}
-        return launch(kernel, inputs, updated, result, jax.ShapeDtypeStruct((warps,), jnp.float32), name=name, **grid)[::-1]
+        return launch(kernel, inputs, updated, result, jax.ShapeDtypeStruct((warps,), jnp.float32), name=name, **grid)[
+            ::-1
+        ]
 
     operand, largest = jnp.zeros((*rows, w.shape[2]), jnp.float16), jnp.zeros((*rows, 1), jnp.float32)
     if first is not None:
-        operand, largest = scaling.narrow(jnp.pad(first.reshape(*rows, hidden), [(0, 0), (0, 0), (0, width - hidden)]), 2)
+        operand, largest = scaling.narrow(
+            jnp.pad(first.reshape(*rows, hidden), [(0, 0), (0, 0), (0, width - hidden)]), 2
+        )
     flags, state = pointwise.widen_mask(mask), (operand, (jnp.zeros((*rows, 1), jnp.int32), largest, loop))
     operand, (_, largest, loop) = lax.fori_loop(0, layout.steps, lambda _, state: turn(state), state, unroll=UNROLL)
     product = multiply(operand).reshape(*rows, -1, width)[..., :hidden].reshape(*rows, -1)
@@ -104,8 +122,13 @@ def forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> tuple[O
     fresh = None if h0 is None else jax.vmap(lambda h, w: spec.dot(h, w, jnp.float32))(h0, weights.w_hh)
     results, *rest = pointwise.forward_results(spec, inputs, keep)
     ys, states, apart = jax.tree.map(lambda s: lax.empty(s.shape, s.dtype), (results.ys, *rest))
-    given, loop = (pointwise.without_matrices(weights), fresh, None if keep else gi), (carry, ys, states, Pre(gi if keep else None, apart))  # type: ignore[arg-type]
-    _, (carry, ys, states, kept) = _sweep(spec, weights.w_hh, Layout.of(xs, spec.reverse), body, carry[-1], given, loop, mask)
+    given, loop = (
+        (pointwise.without_matrices(weights), fresh, None if keep else gi),
+        (carry, ys, states, Pre(gi if keep else None, apart)),
+    )  # type: ignore[arg-type]
+    _, (carry, ys, states, kept) = _sweep(
+        spec, weights.w_hh, Layout.of(xs, spec.reverse), body, carry[-1], given, loop, mask
+    )
     return Outputs(carry, ys), Record(states, kept) if keep else None
 
 
@@ -131,5 +154,7 @@ def backward(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Outputs]) -> Gra
         earlier, last = rolled.at[:, :, first_step].set(False), rolled[:, :, first_step]
     dbias = jnp.zeros((*dcarry[0].shape[:-1], (cell.gates + cell.apart) * w_hh.shape[1]), jnp.float32)
     loop = (dcarry, tuple(map(jnp.zeros_like, dcarry)), dbias), kept.pre
-    dh, ((direct, dinitial, dbias), dpre) = _sweep(spec, w_hh, layout, body, None, (dys, kept.states), loop, Mask(earlier, valid))
+    dh, ((direct, dinitial, dbias), dpre) = _sweep(
+        spec, w_hh, layout, body, None, (dys, kept.states), loop, Mask(earlier, valid)
+    )
     return Gradients(*_masking.unrestart(direct, dh.reshape(direct[0].shape), dinitial, last), dbias, dpre)

@@ -45,7 +45,9 @@ def kind_of(name: str, hidden: int, columns: int) -> Any:
     for kind, gates in GATES.items():
         if hidden and columns == len(gates) * hidden:
             return kind
-    raise ValueError(f"{name} must have 3H gate units for a GRU or 4H for an LSTM, but got {columns} with H = {hidden}.")
+    raise ValueError(
+        f"{name} must have 3H gate units for a GRU or 4H for an LSTM, but got {columns} with H = {hidden}."
+    )
 
 
 def reorder(x: Any, source: str, target: str) -> Any:

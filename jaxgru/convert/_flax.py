@@ -20,7 +20,9 @@ def _dense(tree: Any, name: str, kind: Any, shape: tuple[int | None, int]) -> tu
     layer = {key: x for key, x in layer.items() if x is not None} if isinstance(layer, Mapping) else layer
     check_keys(f"tree[{name!r}]", layer, ["kernel", "bias"] if name in _BIASED[kind] else ["kernel"], ["bias"])
     kernel = read(f"{name}/kernel", layer["kernel"], shape)
-    return kernel, read(f"{name}/bias", layer["bias"], shape[1:]) if "bias" in layer else jnp.zeros(shape[1], kernel.dtype)
+    return kernel, read(f"{name}/bias", layer["bias"], shape[1:]) if "bias" in layer else jnp.zeros(
+        shape[1], kernel.dtype
+    )
 
 
 def _kernel_shape(tree: Any, name: str) -> tuple[int, ...]:
@@ -41,7 +43,9 @@ def from_flax(tree: Mapping[str, Any]) -> Params:
         (5, 24)
     """
     if not isinstance(tree, Mapping):
-        raise TypeError(f"tree must be a mapping, such as nnx.state(cell, nnx.Param), but got {_checks.describe(tree)}.")
+        raise TypeError(
+            f"tree must be a mapping, such as nnx.state(cell, nnx.Param), but got {_checks.describe(tree)}."
+        )
     if set(tree) == {"params"}:
         return from_flax(tree["params"])
     tree = {"if" if name == "if_" else name: layer for name, layer in tree.items() if name != "rngs"}
@@ -56,7 +60,10 @@ def from_flax(tree: Mapping[str, Any]) -> Params:
         check_keys("tree", tree, sides[0] + sides[1])
         hidden = width = _kernel_shape(tree, sides[1][0])[1]
     (w_ih, b_ih), (w_hh, b_hh) = (
-        [jnp.concatenate(parts, -1) for parts in zip(*(_dense(tree, n, kind, (rows, width)) for n in names), strict=True)]
+        [
+            jnp.concatenate(parts, -1)
+            for parts in zip(*(_dense(tree, n, kind, (rows, width)) for n in names), strict=True)
+        ]
         for names, rows in zip(sides, (_kernel_shape(tree, sides[0][0])[0], hidden), strict=True)
     )
     return kind(w_ih, w_hh, b_ih, b_hh)
@@ -87,7 +94,10 @@ def to_flax(params: Params, *, api: Literal["linen", "nnx"] = "linen") -> dict[s
     layers = {"dense_i": (arrays.w_ih, total), "dense_h": (arrays.w_hh, total)}
     if api == "linen":
         layers = {
-            side + gate: (w[:, i * hidden : (i + 1) * hidden], b_hn if side + gate == "hn" else total[i * hidden : (i + 1) * hidden])
+            side + gate: (
+                w[:, i * hidden : (i + 1) * hidden],
+                b_hn if side + gate == "hn" else total[i * hidden : (i + 1) * hidden],
+            )
             for side, w in (("i", arrays.w_ih), ("h", arrays.w_hh))
             for i, gate in enumerate(gates)
         }

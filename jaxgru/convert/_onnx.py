@@ -29,7 +29,9 @@ def _check_attributes(kind: Any, directions: int, hidden: int, attributes: dict[
             raise ValueError(f"The attribute {name} {needed}, but got {value!r}.")
 
 
-def from_onnx(W: Any, R: Any, B: Any = None, P: Any = None, *, reverse: bool | None = None, **attributes: Any) -> Params:
+def from_onnx(
+    W: Any, R: Any, B: Any = None, P: Any = None, *, reverse: bool | None = None, **attributes: Any
+) -> Params:
     """The parameters of one direction of an ONNX `GRU` or `LSTM` node.
 
     Args:
@@ -66,7 +68,10 @@ def to_onnx(params: Params, reverse_params: Params | None = None) -> dict[str, n
         >>> {name: x.shape for name, x in jaxgru.convert.to_onnx(jaxgru.init_gru(jax.random.key(0), 5, 8)).items()}
         {'W': (1, 24, 5), 'R': (1, 24, 8), 'B': (1, 48)}
     """
-    directions, kind = [export(p, "ONNX") for p in ([params] if reverse_params is None else [params, reverse_params])], type(params)
+    directions, kind = (
+        [export(p, "ONNX") for p in ([params] if reverse_params is None else [params, reverse_params])],
+        type(params),
+    )
     first, *_, last = (jax.tree.map(np.shape, p) for p in directions * 2)
     if first != last:
         raise ValueError(f"reverse_params must have the shapes of params, {first}, but got {last}.")

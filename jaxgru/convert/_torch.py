@@ -20,7 +20,9 @@ def _suffix(layer: int, reverse: bool) -> str:
 
 def _by_suffix(state_dict: Mapping[str, Any], prefix: str) -> dict[str, dict[str, Any]]:
     if not isinstance(state_dict, Mapping):
-        raise TypeError(f"state_dict must be a mapping, as from `state_dict()`, but got {_checks.describe(state_dict)}.")
+        raise TypeError(
+            f"state_dict must be a mapping, as from `state_dict()`, but got {_checks.describe(state_dict)}."
+        )
     groups: dict[str, dict[str, Any]] = {}
     for key in (key for key in state_dict if key.startswith(prefix)):
         if (match := _KEY.fullmatch(key.removeprefix(prefix))) is None:

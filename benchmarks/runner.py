@@ -1,0 +1,72 @@
+"""Compiles, checks and times the cases. With several processes, all compile first and then time one after another."""
+
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+import torch
+
+import jaxgru
+from benchmarks import cudnn, exact
+from benchmarks.contenders import Contender, contenders, work
+from benchmarks.problems import Data, draw
+from benchmarks.sections import Case
+from benchmarks.timing import Prepared, median_ms
+
+
+def _prepare_one(case: Case, contender: Contender, data: Data, wanted: list[Any]) -> Prepared:
+    args = jax.jit(contender.weights)(data.params), *data[1:]
+    start = time.perf_counter()
+    compiled = jax.jit(work(contender.layer, case.mode, case.shape.seeds)).lower(*args).compile()
+    figures = {"compile_s": time.perf_counter() - start}
+    figures["temporary_mib"] = compiled.memory_analysis().temp_size_in_bytes / 2**20  # type: ignore[union-attr]
+    got = list(compiled(*args))
+    if case.mode == "train":
+        got[1] = jax.jit(lambda params, grads: jax.vjp(contender.weights, params)[1](grads))(data.params, got[1])
+    if contender.checked:
+        figures["error"] = exact.error(jax.tree.leaves(got), wanted)
+    return Prepared(lambda: median_ms(lambda: compiled(*args)), figures)
+
+
+def _prepare(case: Case) -> dict[str, list[Prepared]]:
+    data, train = draw(case.shape, case.dtype, case.reset_rate, case.long_memory, case.cotangent), case.mode == "train"
+    wanted, known = exact.results(data, train), contenders(case.mode)
+    prepared = {
+        name: cudnn.prepare(case.shape, data, train)
+        if name == "torch"
+        else [_prepare_one(case, known[name], data, wanted)]
+        for name in case.contenders
+    }
+    torch.cuda.empty_cache()
+    return prepared
+
+
+def _share(cases: list[Case], barrier: Any, lock: Any) -> list[dict[str, Any]]:
+    try:
+        prepared = [_prepare(case) for case in cases]
+    finally:
+        barrier.wait()
+    with lock:
+        return [
+            {
+                name: min(({"ms": p.time()} | p.figures for p in found), key=lambda f: f["ms"])
+                for name, found in case.items()
+            }
+            for case in prepared
+        ]
+
+
+def measure(cases: list[Case], jobs: int) -> list[dict[str, Any]]:
+    """The figures of each contender in each case. All the contenders of a case run in the same process."""
+    context, jobs = multiprocessing.get_context("spawn"), min(jobs, len(cases))
+    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
+        barrier, lock = manager.Barrier(jobs), manager.Lock()
+        shares = [pool.submit(_share, cases[job::jobs], barrier, lock) for job in range(jobs)]
+        return [shares[i % jobs].result()[i // jobs] for i in range(len(cases))]
+
+
+def environment() -> dict[str, Any]:
+    versions = {"jaxgru": jaxgru.__version__, "jax": jax.__version__, "torch": str(torch.__version__)}
+    return {"device": jax.devices()[0].device_kind, **versions, "cudnn": torch.backends.cudnn.version()}
