@@ -1,0 +1,35 @@
+"""Where tests run, and the names that the examples in docstrings and docs take for granted."""
+
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share the GPU.
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxgru
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """Tests marked `gpu` run on the GPU, and all others on the CPU. With `-m gpu`, a missing GPU is a failure."""
+    if not request.node.get_closest_marker("gpu"):
+        with jax.default_device("cpu"):
+            yield
+        return
+    choice = jaxgru.explain(jaxgru.GRUParams(None, np.zeros((1, 3), "f")), np.zeros((2, 1, 3), "f"))
+    if choice.implementation != "pallas":
+        (pytest.fail if request.config.option.markexpr == "gpu" else pytest.skip)(choice.reason)
+    yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, jaxgru=jaxgru, nn=nn, nnx=nnx)

@@ -1,0 +1,54 @@
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import pytest
+
+from jaxgru import _dispatch, _primitive, _scan
+from tests.problems import GRU, LSTM
+
+
+@pytest.fixture(params=[GRU, LSTM], ids=["gru", "lstm"])
+def cell(request):
+    return request.param
+
+
+@pytest.fixture(params=["reference", "xla", pytest.param("pallas", marks=pytest.mark.gpu)])
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """Dispatch believes that it is on an H100."""
+    card = SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind="NVIDIA H100")
+    monkeypatch.setattr(_dispatch, "device_for", lambda xs: card)
+    monkeypatch.setattr(_dispatch, "OLDEST_KERNEL_JAX", (0,))
+    return card
+
+
+@pytest.fixture
+def launches(hopper, monkeypatch):
+    """Puts stand-ins for the kernels behind all the rules that wrap them, and lists the launches that are lowered.
+
+    Each is `(name, sets of weights, rows for each set)`.
+    """
+    seen = []
+
+    def kernel(name, spec, weights, rows):
+        sets, outer, *_, inner, _ = jax.tree.leaves(rows)[0].shape
+        seen.append((name, sets, outer * inner))
+        return jax.vmap(jax.vmap(partial(getattr(_scan, name), spec), (None, 0)))(weights, rows)
+
+    kernels = SimpleNamespace(**{name: partial(kernel, name) for name in ("forward", "record", "backward")})
+    monkeypatch.setitem(sys.modules, "jaxgru._mosaic.sweeps", kernels)
+    monkeypatch.setattr(_primitive, "KERNEL_PLATFORM", "cpu")
+    jax.clear_caches()
+    return seen

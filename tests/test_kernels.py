@@ -1,0 +1,116 @@
+"""The kernels on a real card: every configuration, the limits of range and size, and repeatability."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgru
+from tests import oracle
+from tests.problems import GRU, assert_close, assert_equal, draw, in_float64, solve, tolerance
+from tests.test_lowering import name, step_shapes, sweep_shapes
+
+pytestmark = pytest.mark.gpu
+
+
+def check(cell, problem, implementation="pallas", **options):
+    got = solve(cell.layer, problem, implementation=implementation, **options)
+    assert_close(got, in_float64(partial(solve, cell.layer), problem, **options), tolerance("pallas", problem.xs.dtype))
+
+
+@pytest.mark.parametrize(
+    ("steps", "hidden", "kernels"),
+    [(6, 40, ["forward", "backward"]), (1, 40, ["step", "backward"]), (6, 600, ["wide_forward", "wide_backward"])],
+)
+def test_the_default_runs_the_kernels(cell, steps, hidden, kernels):
+    from jax.experimental.mosaic.gpu import profiler
+
+    _, timings = profiler.measure(partial(solve, cell.layer), aggregate=False)(draw(cell, steps, hidden=hidden))
+    for kernel in kernels:
+        assert any(f"jaxgru_{cell.name.lower()}_{kernel}" in launched for launched, _ in timings), timings
+
+
+@pytest.mark.parametrize(("cell", "rows", "hidden"), sweep_shapes(), ids=name)
+def test_sequence_kernels(cell, rows, hidden):
+    check(cell, draw(cell, 7, rows, 3, hidden))
+
+
+@pytest.mark.parametrize(("cell", "rows", "hidden"), step_shapes(), ids=name)
+def test_step_kernels(cell, rows, hidden):
+    check(cell, draw(cell, 1, rows, 7, hidden))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("shape", [(9, 1, 5, 200), (11, 19, 3, 333), (1, 13, 9, 34), (11, 5, 3, 522)], ids=str)
+def test_ragged_shapes(cell, shape, dtype):
+    check(cell, draw(cell, *shape, dtype=dtype), reverse=True)
+
+
+def test_the_widest_state():
+    check(GRU, draw(GRU, 3, 2, 2, 4096))
+
+
+def test_the_scan_on_a_gpu(cell):
+    check(cell, draw(cell, 21, 9, 16, 48), "xla")
+
+
+def test_highest_precision_is_true_float32(cell):
+    problem = draw(cell, 9, 32, 64, 64)
+    assert_close(solve(cell.layer, problem, precision="highest"), in_float64(partial(solve, cell.layer), problem), 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(33, 21, 8, 100), (17, 300, 8, 256), (9, 50, 8, 512), (1, 70, 40, 100), (5, 9, 8, 600)], ids=str)
+def test_repeats_give_the_same_bits(cell, shape):
+    run, problem = partial(solve, cell.layer, implementation="pallas"), jax.device_put(draw(cell, *shape))
+    first = [np.asarray(x).tobytes() for x in jax.tree.leaves(run(problem))]
+    for _ in range(200):
+        assert [np.asarray(x).tobytes() for x in jax.tree.leaves(run(problem))] == first
+
+
+@pytest.mark.parametrize("hidden", [100, 600])
+def test_values_outside_the_range_of_float16(cell, hidden):
+    problem = draw(cell, 5, 8, 4, hidden).without("lengths")
+    for scale in (1e-20, 1e-8, 1e4, 1e15):
+        check(cell, problem._replace(cotangents=jax.tree.map(lambda d, s=scale: d * np.float32(s), problem.cotangents)))
+    huge_carry = jax.tree.map(lambda s: 1e6 * s, problem.carry)
+    check(cell, problem._replace(carry=huge_carry, params=problem.params._replace(w_hh=1e-6 * problem.params.w_hh)))
+    problem.params.w_hh[0] *= 1e5  # The weights of a unit that is tiny.
+    jax.tree.leaves(problem.carry)[-1][:, 0] *= 1e-5
+    first = problem._replace(reset=np.zeros_like(problem.reset))
+    assert_close(solve(cell.layer, first)[0][1][0], oracle.run(*first[:3])[1][0], tolerance("pallas"))
+
+
+def test_long_memory(cell):
+    problem = draw(cell, 1024, 8, 64, 128, reset_rate=0).without("lengths")
+    orthogonal = cell.init(jax.random.key(0), 64, 128).w_hh
+    problem.params.b_ih[128:256] += 3
+    check(cell, problem._replace(params=problem.params._replace(w_hh=orthogonal)))
+
+
+def test_a_hundred_thousand_steps():
+    problem = draw(GRU, 100_000, 2, 4, 72, reset_rate=0.001).without("lengths")
+    check(GRU, problem)
+
+
+def test_buffers_past_two_to_the_31_elements():
+    steps, rows, hidden, ends = 64, 270_000, 128, np.array([0, 1, -2, -1])
+    assert steps * rows * hidden > 2**31
+    params = draw(GRU, features=2, hidden=hidden, dtype=jnp.bfloat16).params
+    xs = jax.random.normal(jax.random.key(0), (steps, rows, 2), jnp.bfloat16)
+
+    @partial(jax.jit, static_argnames="implementation")
+    def at_the_ends(params, xs, implementation):
+        ys, pullback = jax.vjp(lambda xs: jaxgru.gru(params, None, xs, xs[..., 0] > 2, implementation=implementation)[1], xs)
+        return ys[:, ends], pullback(ys)[0][:, ends]
+
+    assert_close(at_the_ends(params, xs, "pallas"), in_float64(at_the_ends, params, xs[:, ends]), 2e-2)
+
+
+def test_arrays_on_the_cpu_take_the_scan():
+    problem = jax.device_put(draw(GRU), jax.devices("cpu")[0])
+    assert jaxgru.explain(problem.params, problem.xs).implementation == "xla"
+    assert_equal(solve(GRU.layer, problem), solve(GRU.layer, problem, implementation="xla"))
+    with pytest.raises(ValueError, match="compiled for cpu"):
+        solve(GRU.layer, problem, implementation="pallas")
