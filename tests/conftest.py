@@ -51,4 +51,13 @@ def launches(hopper, monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxgru._mosaic.sweeps", kernels)
     monkeypatch.setattr(_primitive, "KERNEL_PLATFORM", "cpu")
     jax.clear_caches()
-    return seen
+    yield seen
+    jax.clear_caches()
+
+
+@pytest.fixture(params=["xla", "stand-in", pytest.param("pallas", marks=pytest.mark.gpu)])
+def fast(request):
+    """The implementations with hand-written rules. On a CPU, `"pallas"` runs those rules around stand-in kernels."""
+    if request.param == "stand-in":
+        request.getfixturevalue("launches")
+    return "xla" if request.param == "xla" else "pallas"

@@ -86,6 +86,16 @@ def in_float64(function, *args, **options):
         return jax.device_get(function(*args, implementation="reference", **options))
 
 
+def stepwise(cell):
+    """A layer without `lengths`, made of the cell's steps in a scan."""
+
+    def layer(params, carry, xs, reset=None, lengths=None, **options):
+        assert lengths is None
+        return jax.lax.scan(lambda c, now: cell.step(params, c, *now, **options), carry, (xs, reset))
+
+    return layer
+
+
 def tolerance(implementation, dtype=np.float32):
     """The kernels' float32 is as accurate as TF32. Finite differences are good to about 1e-9."""
     limits = {"float64": 1e-7, "float32": 2e-3 if implementation == "pallas" else 1e-5, "float16": 4e-3}

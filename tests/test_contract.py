@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from tests import oracle
-from tests.problems import assert_close, assert_equal, draw, expected, pull_back, solve, tolerance
+from tests.problems import assert_close, assert_equal, draw, expected, pull_back, solve, stepwise, tolerance
 
 
 @pytest.fixture
@@ -65,11 +65,9 @@ def test_resets_at_the_edges(cell, check, steps):
 
 
 def test_steps_equal_one_call(cell, implementation):
-    def stepwise(params, carry, xs, reset, lengths):
-        return lax.scan(lambda c, now: cell.step(params, c, *now, implementation=implementation), carry, (xs, reset))
-
     problem = draw(cell).without("lengths")
-    assert_close(solve(stepwise, problem), expected(problem), tolerance(implementation))
+    got = solve(stepwise(cell), problem, implementation=implementation)
+    assert_close(got, expected(problem), tolerance(implementation))
 
 
 def test_two_chunks_equal_one_call(cell, implementation):

@@ -1,0 +1,104 @@
+"""Forward mode and higher derivatives, against JAX's own autodiff of the plain scan in float64."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from tests.problems import GRU, LSTM, assert_close, draw, in_float64, stepwise, tolerance
+
+
+def dot(a, b):
+    return sum(jnp.vdot(x, y) for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True))
+
+
+def jvp(loss, at, along):
+    return jax.jvp(loss, (at,), (along,))
+
+
+def jacfwd(loss, at, along):
+    return jax.jacfwd(loss)(at)
+
+
+def grad_of_grad(loss, at, along):
+    return jax.grad(lambda at: dot(jax.grad(loss)(at), along))(at)
+
+
+def hessian_vector_product(loss, at, along):
+    return jax.jvp(jax.grad(loss), (at,), (along,))
+
+
+def grad_of_jvp(loss, at, along):
+    return jax.grad(lambda at: jvp(loss, at, along)[1].sum())(at)
+
+
+def hessian(loss, at, along):
+    return jax.hessian(lambda w_hh: loss((at[0]._replace(w_hh=w_hh), *at[1:])))(at[0].w_hh)
+
+
+def third_order(loss, at, along):
+    return jax.grad(lambda at: dot(grad_of_grad(loss, at, along), along))(at)
+
+
+def maml_in_a_checkpointed_scan(loss, at, along):
+    @jax.checkpoint
+    def update(at, _):
+        return jax.tree.map(lambda x, d: x - 0.02 * d, at, jax.grad(loss)(at)), None
+
+    return jax.grad(lambda at: loss(lax.scan(update, at, length=2)[0]))(at)
+
+
+def transposed_pullback(loss, at, along):
+    """The derivative of a gradient in its cotangent, which transposes the backward sweep itself."""
+    _, pullback = jax.vjp(loss, at)
+    return jax.linear_transpose(lambda scale: pullback(scale)[0], loss(at))(along)
+
+
+def check(derivative, cell, layer, fast, absent=(), **options):
+    def run(problem, along, implementation):
+        def loss(at):
+            outputs = layer(*at, problem.reset, lengths=problem.lengths, implementation=implementation, **options)
+            return dot(jax.tree.map(jnp.sin, outputs), problem.cotangents)
+
+        return derivative(loss, problem[:3], along)
+
+    run, args = jax.jit(run, static_argnames="implementation"), (draw(cell).without(*absent), draw(cell, seed=1)[:3])
+    got, wanted = run(*args, implementation=fast), in_float64(run, *args)
+    # As one vector, since a lone scalar may be near zero. Each further order passes through the rounding again.
+    flat = [jnp.concatenate([jnp.ravel(x) for x in jax.tree.leaves(tree)]) for tree in (got, wanted)]
+    assert_close(*flat, 3 * tolerance(fast))
+
+
+@pytest.mark.parametrize("derivative", [jvp, grad_of_grad, hessian_vector_product])
+def test_sequences(derivative, cell, fast):
+    check(derivative, cell, cell.layer, fast)
+
+
+@pytest.mark.parametrize(
+    ("derivative", "cell"),
+    [(jacfwd, LSTM), (grad_of_jvp, LSTM), (hessian, GRU), (third_order, GRU), (transposed_pullback, GRU)],
+    ids=lambda x: getattr(x, "name", None),
+)
+def test_rarer_derivatives(derivative, cell, fast):
+    check(derivative, cell, cell.layer, fast)
+
+
+def test_a_gradient_through_updates(fast):
+    check(maml_in_a_checkpointed_scan, GRU, GRU.layer, fast)
+
+
+def test_steps_in_a_scan(cell, fast):
+    check(grad_of_grad, cell, stepwise(cell), fast, absent=["lengths"])
+
+
+def test_with_the_other_options(fast):
+    check(hessian_vector_product, GRU, partial(GRU.layer, reverse=True), fast, remat=True, fast_activations=True)
+
+
+def test_the_first_pass_of_a_checkpoint_keeps_no_record(launches):
+    params, carry, xs, *_ = draw(GRU)
+    loss = jax.checkpoint(lambda params: jnp.sin(GRU.layer(params, carry, xs)[1]).sum())
+    jax.jit(jax.value_and_grad(loss)).lower(params)
+    assert [name for name, *_ in launches] == ["forward", "record", "backward"]

@@ -1,0 +1,82 @@
+"""Which implementation a call takes, on a pretended card."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import jaxgru
+from jaxgru import _dispatch
+from tests.problems import GRU, assert_equal, draw, solve
+
+
+def shapes(steps=8, rows=4, hidden=16, dtype=np.float32):
+    params = jaxgru.GRUParams(*[jax.ShapeDtypeStruct((hidden, 3 * hidden), dtype)] * 2)
+    return params, jax.ShapeDtypeStruct((steps, rows, hidden), dtype)
+
+
+def check_refused(reason, params, xs, **options):
+    choice = jaxgru.explain(params, xs, **options)
+    assert choice.implementation == "xla"
+    assert reason in choice.reason
+    with pytest.raises(ValueError, match=reason):
+        jax.eval_shape(partial(jaxgru.gru, implementation="pallas", **options), params, None, xs)
+
+
+def test_a_cpu_takes_the_scan():
+    check_refused("need a Hopper GPU", *shapes())
+
+
+@pytest.mark.parametrize("shape", [(7, 1, 200), (1, 64, 128), (100_000, 2, 512), (32, 512, 1024)])
+def test_hopper_takes_the_kernels(hopper, shape):
+    assert jaxgru.explain(*shapes(*shape)).implementation == "pallas"
+
+
+@pytest.mark.parametrize("capability", ["8.0", "10.0"])
+def test_other_gpus_take_the_scan(hopper, capability):
+    hopper.compute_capability = capability
+    check_refused("need a Hopper GPU", *shapes())
+
+
+def test_older_jax_takes_the_scan(hopper, monkeypatch):
+    monkeypatch.setattr(_dispatch, "OLDEST_KERNEL_JAX", (99, 0))
+    check_refused("need jax 99.0 or later", *shapes())
+
+
+def test_the_limits_of_the_kernels(hopper, x64):
+    check_refused("no float64", *shapes(dtype=np.float64))
+    check_refused("hidden size of at most 4096", *shapes(hidden=4097))
+    check_refused("steps times rows", *shapes(2**16, 2**15))
+    check_refused("as accurate as TF32", *shapes(), precision="highest")
+    with jax.default_matmul_precision("highest"):
+        check_refused("as accurate as TF32", *shapes())
+        assert jaxgru.explain(*shapes(), precision="default").implementation == "pallas"
+
+
+def test_vmap_past_the_limit_of_rows(launches):
+    params, xs = shapes(2**15, 2**15, 1)
+    xs = jax.ShapeDtypeStruct((2, *xs.shape), xs.dtype)
+    jax.jit(jax.vmap(jaxgru.gru, (None, None, 0))).lower(params, None, xs)
+    assert not launches
+    with pytest.raises(ValueError, match="with its vmapped axes"):
+        jax.jit(jax.vmap(partial(jaxgru.gru, implementation="pallas"), (None, None, 0))).lower(params, None, xs)
+
+
+def test_a_call_traced_for_a_gpu_and_compiled_for_a_cpu(hopper):
+    jax.clear_caches()
+    assert_equal(solve(GRU.layer, draw(GRU)), solve(GRU.layer, draw(GRU), implementation="xla"))
+    with pytest.raises(ValueError, match="compiled for cpu"):
+        solve(GRU.layer, draw(GRU), implementation="pallas")
+
+
+@pytest.mark.parametrize("implementation", ["xla", "reference"])
+def test_a_named_scan_launches_no_kernel(launches, implementation):
+    solve.lower(GRU.layer, draw(GRU), implementation=implementation)
+    assert jaxgru.explain(*shapes(), implementation=implementation).implementation == implementation
+    assert not launches
+
+
+def test_precision_reaches_every_matmul():
+    text = solve.lower(GRU.layer, draw(GRU), precision="highest").as_text()
+    assert text.count("stablehlo.dot_general") == text.count("[HIGHEST, HIGHEST]") > 0

@@ -1,0 +1,99 @@
+"""Export, donation, JAX's strict modes, and what does and does not compile again."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgru
+from tests import oracle
+from tests.problems import GRU, assert_close, draw, expected, pull_back, stepwise, tolerance
+
+MOSAIC = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+
+
+def test_export_round_trip(cell, fast):
+    problem = draw(cell)
+    leaves, tree = jax.tree.flatten(problem)
+    run = jax.jit(lambda *leaves: jax.tree.leaves(pull_back(cell.layer, tree.unflatten(leaves), implementation=fast)))
+    platform = "cpu" if jax.config.jax_default_device == "cpu" else "cuda"
+    saved = jax.export.export(run, platforms=[platform], disabled_checks=MOSAIC)(*leaves).serialize()
+    assert_close(jax.export.deserialize(saved).call(*leaves), jax.tree.leaves(expected(problem)), tolerance(fast))
+
+
+def test_export_with_symbolic_sizes_and_a_gradient(cell, hopper):
+    params, _, xs, *_ = draw(cell)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("t, b, 3"), xs.dtype)
+    exported = jax.export.export(jax.jit(lambda xs: cell.layer(params, None, xs)[1]), platforms=["cpu"])(shape)
+    ys, pullback = jax.vjp(jax.export.deserialize(exported.serialize(vjp_order=1)).call, xs)
+    run = lambda xs: oracle.run(params, None, xs)[1]  # noqa: E731
+    assert_close((ys, pullback(ys)), (run(xs), oracle.gradients(run, (xs,), ys)), 1e-5)
+
+
+def test_eval_shape(cell, fast):
+    problem = draw(cell)
+    outputs, grads = jax.eval_shape(partial(pull_back, cell.layer, implementation=fast), problem)
+    assert jax.tree.map(jnp.shape, (outputs, grads)) == jax.tree.map(jnp.shape, (problem.cotangents, problem[:3]))
+
+
+def test_donated_buffers(cell, fast):
+    """Projected inputs are the ones that the kernels overwrite, so without donation they must survive."""
+    problem = draw(cell, features=5 * cell.gates).without("w_ih")
+    on_device, run = jax.device_put(problem), partial(pull_back, cell.layer, implementation=fast)
+    assert_close(run(on_device), expected(problem), tolerance(fast))
+    assert_close(on_device, problem, 0)
+    donating = jax.jit(lambda *args: run(problem._replace(params=args[0], carry=args[1], xs=args[2])), donate_argnums=(0, 1, 2))
+    assert_close(donating(*on_device[:3]), expected(problem), tolerance(fast))
+    assert on_device.xs.is_deleted()
+
+
+@pytest.mark.parametrize("steps", [False, True], ids=["sequence", "steps"])
+def test_strict_modes(cell, fast, steps):
+    problem = draw(cell, hidden=6).without(*["lengths"] * steps)
+    problem = problem._replace(xs=problem.xs.astype(jnp.bfloat16), reset=problem.reset.astype(np.int8))
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        run = partial(pull_back, stepwise(cell) if steps else cell.layer, implementation=fast)
+        with jax.debug_nans(True), jax.checking_leaks():
+            got = jax.jit(run)(problem)
+    assert got[0][1].dtype == jnp.float32
+    assert_close(got, expected(problem), tolerance(fast, jnp.bfloat16))
+
+
+def test_debug_nans_finds_a_real_one(fast):
+    params, carry, xs, *_ = draw(GRU)
+    xs[2, 1] = np.inf
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        GRU.layer(params, carry, xs, implementation=fast)
+
+
+def test_without_jit(fast):
+    problem = draw(GRU, steps=3)
+    with jax.disable_jit():
+        assert_close(pull_back(GRU.layer, problem, implementation=fast), expected(problem), tolerance(fast))
+
+
+def test_new_values_compile_nothing(cell, fast, caplog):
+    def calls(seed):
+        problem = draw(cell, seed=seed)
+        pull_back(cell.layer, problem, implementation=fast)
+        state = jaxgru.RolloutState(problem.carry, problem.lengths)
+        jaxgru.rollout_step(problem.params, state, problem.xs[0], problem.reset[0], max_steps=seed, implementation=fast)
+
+    jax.clear_caches()
+    with jax.log_compiles():
+        calls(1)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        calls(2)
+        assert "Compiling" not in caplog.text
+
+
+def test_remat_keeps_only_the_states_between_chunks(cell):
+    def kept(**options):
+        problem = draw(cell, 64, 4, 1, 16)
+        _, pullback = jax.vjp(lambda params: cell.layer(params, *problem[1:4], **options), problem.params)
+        return sum(x.size for x in jax.tree.leaves(pullback))
+
+    assert kept(remat=True) < 0.2 * kept()

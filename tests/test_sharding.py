@@ -1,0 +1,102 @@
+"""A batch that is split over four host devices stays split: the only collectives sum the parameters' gradients."""
+
+import re
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType, NamedSharding
+
+from tests.problems import GRU, Problem, assert_close, draw, expected, pull_back, stack, stepwise, tolerance
+
+ROWS, STEPS = P("data"), P(None, "data")
+SPECS = Problem(P(), ROWS, STEPS, STEPS, ROWS, (ROWS, STEPS))
+RESULT_SPECS = (ROWS, STEPS), (P(), ROWS, STEPS)
+
+
+@pytest.fixture(params=["reference", "xla", "stand-in", pytest.param("pallas", marks=pytest.mark.gpu)])
+def split(request):
+    """An implementation, the devices, and a check of what each launch saw. A GPU is a mesh of one."""
+    seen = request.getfixturevalue("launches") if request.param == "stand-in" else None
+
+    def saw(sets, rows):
+        assert seen is None or {launch[1:] for launch in seen} == {(sets, rows)}
+
+    devices = jax.devices()[:1] if request.param == "pallas" else jax.devices("cpu")
+    return request.param.replace("stand-in", "pallas"), devices, saw
+
+
+def mesh_of(devices, kind):
+    return jax.make_mesh((len(devices),), ("data",), (kind,), devices=devices)
+
+
+def place(tree, specs, mesh):
+    return jax.tree.map(lambda spec, part: jax.device_put(part, NamedSharding(mesh, spec)), specs, tree)
+
+
+def run_compiled(function, problem):
+    """The results, once it is checked that no collective carries an array with a time or batch axis."""
+    compiled = jax.jit(function).lower(problem).compile()
+    text = compiled.as_text()
+    assert not re.search("all-gather|all-to-all|collective-permute|reduce-scatter", text)
+    for result in re.findall(r"= (.*?) all-reduce(?:-start)?\(", text):
+        sizes = {int(n) for shape in re.findall(r"\[(.*?)\]", result) for n in shape.split(",") if n}
+        assert all(n in (1, 3) or n % 5 == 0 for n in sizes), result
+    return compiled(problem)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_jit(cell, split, kind):
+    (implementation, devices, saw), problem = split, draw(cell, rows=8)
+    mesh = mesh_of(devices, kind)
+    got = run_compiled(partial(pull_back, cell.layer, implementation=implementation), place(problem, SPECS, mesh))
+    assert_close(got, expected(problem), tolerance(implementation))
+    assert got[0][1].sharding.is_equivalent_to(NamedSharding(mesh, STEPS), 3)
+    saw(1, 2)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize("variant", ["steps", "remat"])
+def test_jit_under_set_mesh(split, kind, variant):
+    implementation, devices, saw = split
+    problem = draw(GRU, rows=8).without("lengths", *["carry"] * (variant == "remat"))
+    layer, mesh = stepwise(GRU) if variant == "steps" else partial(GRU.layer, remat=True), mesh_of(devices, kind)
+    with jax.set_mesh(mesh):
+        got = run_compiled(partial(pull_back, layer, implementation=implementation), place(problem, SPECS, mesh))
+    assert_close(got, expected(problem), tolerance(implementation))
+    saw(1, 2)
+
+
+@pytest.mark.parametrize("steps", [False, True], ids=["sequence", "steps"])
+def test_shard_map(cell, split, steps):
+    (implementation, devices, saw), problem = split, draw(cell, rows=8).without(*["lengths"] * steps)
+    mesh = mesh_of(devices, AxisType.Auto)
+    run = partial(pull_back, stepwise(cell) if steps else cell.layer, implementation=implementation)
+    run = jax.shard_map(run, mesh=mesh, in_specs=(SPECS,), out_specs=RESULT_SPECS, check_vma=True)
+    assert_close(run_compiled(run, place(problem, SPECS, mesh)), expected(problem), tolerance(implementation))
+    saw(1, 2)
+
+
+def test_pmap(cell, split):
+    implementation, devices, saw = split
+    problems = [draw(cell, seed=seed)._replace(params=draw(cell).params) for seed in range(len(devices))]
+
+    def gradient(problem):
+        return lax.psum(pull_back(cell.layer, problem, implementation=implementation)[1][0], "data")
+
+    got = jax.pmap(gradient, "data", devices=devices)(stack(problems))
+    wanted = jax.tree.map(lambda *ds: np.stack([sum(ds)] * len(ds)), *(expected(p)[1][0] for p in problems))
+    assert_close(got, wanted, tolerance(implementation))
+    saw(1, 4)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_vmapped_seeds_split_over_devices(split, kind):
+    implementation, devices, saw = split
+    problems, mesh = [draw(GRU, seed=seed) for seed in range(8)], mesh_of(devices, kind)
+    run = jax.vmap(partial(pull_back, GRU.layer, implementation=implementation))
+    got = run_compiled(run, place(stack(problems), ROWS, mesh))
+    assert_close(got, stack([expected(problem) for problem in problems]), tolerance(implementation))
+    saw(2, 4)
