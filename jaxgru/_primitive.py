@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxgru import _scan, _sharding
 from jaxgru._mosaic.tuning import MAX_ROWS, step_is_faster
@@ -63,8 +63,7 @@ class Sweep:
         self.name, self.scan, self.kernel = name, getattr(_scan, name), kernel
         self.primitive = primitive = Primitive(f"jaxgru_{name}")
         primitive.multiple_results = True
-        compiled = jax.jit(primitive.bind, static_argnames="call")
-        primitive.def_impl(lambda *operands, call: jax.disable_jit(False)(compiled)(*operands, call=call))
+        primitive.def_impl(partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(_abstract_eval)
         ad.primitive_jvps[primitive] = self._jvp
         batching.primitive_batchers[primitive] = self._batch
@@ -95,8 +94,8 @@ class Sweep:
         if self.kernel and call.spec.implementation == "pallas":
             obstacle = _late_obstacle(platform, ctx)
             if obstacle is None and (call.spec.named or not self._is_large_step(ctx, call)):
-                run = _sharding.partitioned(partial(self._launch, call), ctx, call.axes, call.weight_count)
-            elif call.spec.named:
+                return _sharding.lower(partial(self._launch, call), ctx, operands, call.axes, call.weight_count)
+            if call.spec.named:
                 raise ValueError(f'implementation="pallas" cannot serve this call: {obstacle}.')
         return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
@@ -145,9 +144,7 @@ def _late_obstacle(platform: str | None, ctx: mlir.LoweringRuleContext) -> str |
         return "the kernels need shapes that are not symbolic"
     if (rows := max(math.prod(shape[:-1]) for shape in shapes)) > MAX_ROWS:
         return f"with its vmapped axes it has {rows} steps times rows, and the kernels take at most {MAX_ROWS}"
-    if _sharding.is_partitioned(ctx) and ctx.module_context.lowering_parameters.for_export:
-        return "a kernel that XLA partitions over devices cannot be exported; use `jax.shard_map`"
-    return None
+    return _sharding.obstacle(ctx)
 
 
 forward = Sweep("forward", kernel=True)

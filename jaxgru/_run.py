@@ -126,17 +126,17 @@ def _in_callers_layout(plan: Plan, arguments: Arguments) -> Outputs:
         reset = time_first(reset).astype(bool).reshape(steps, rows, 1)
         reset = reset if valid is None else reset & valid
     xs = xs.astype(plan.dtype).reshape(steps, rows, features)
-    start = initial_state(params, (*batch, hidden), plan.wide) if carry is None else carry
-    inputs = Inputs(
-        tuple(s.astype(plan.wide).reshape(rows, hidden) for s in start),
-        xs if valid is None else jnp.where(valid, xs, 0),
-        Mask(reset, valid),
-    )
+    xs = xs if valid is None else jnp.where(valid, xs, 0)
     w_ih, w_hh = jax.tree.map(lambda w: w.astype(plan.dtype), params[:2])
     b_ih, b_hh, *initial = jax.tree.map(lambda v: v.astype(plan.wide), params[2:])
-    problem = _sharding.vary_together((Weights(w_ih, w_hh, b_ih, b_hh, tuple(initial)), inputs))
+    start = jax.tree.map(lambda s: s.astype(plan.wide).reshape(rows, hidden), carry)
+    weights = Weights(w_ih, w_hh, b_ih, b_hh, tuple(initial))
+    weights, start, xs, mask = _sharding.vary_together((weights, start, xs, Mask(reset, valid)))
+    if start is None:
+        zeros = jnp.zeros_like(xs, plan.wide, shape=(rows, hidden))
+        start = tuple(zeros if s is None else zeros + s[None] for s in weights.initial)
 
-    state, ys = (_in_chunks if plan.remat else _solve)(plan.spec, *problem)
+    state, ys = (_in_chunks if plan.remat else _solve)(plan.spec, weights, Inputs(start, xs, mask))
 
     dtypes = [plan.dtype] * len(state) if carry is None else [s.dtype for s in carry]
     state = tuple(s.astype(dtype).reshape(*batch, hidden) for s, dtype in zip(state, dtypes, strict=True))

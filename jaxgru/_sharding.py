@@ -1,13 +1,16 @@
 """Many devices. Rows are independent, so each device runs its own with a copy of the weights."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+Kernel = Callable[..., list[Array]]
 
 
 def vary_together(tree: Any) -> Any:
@@ -24,30 +27,63 @@ def vary_together(tree: Any) -> Any:
 
 def over_explicit_axes(run: Callable[..., Any], args: tuple[Any, ...], specs: Callable[[], tuple[Any, Any]]) -> Any:
     """`run(*args)`, on each device's own rows if the mesh has explicit axes. `specs()` gives those in and out."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))]
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
+    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(args)]
+    axes = set(jax.tree.leaves([tuple(sharding.spec) for sharding in shardings]))
+    if not axes:
         return run(*args)
     in_specs, out_specs = specs()
-    with jax.sharding.use_abstract_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(next(sharding.mesh for sharding in shardings if any(sharding.spec))):
         args = jax.tree.map(lambda spec, part: jax.reshard(part, spec), in_specs, args)
-        return jax.shard_map(run, in_specs=in_specs, out_specs=out_specs, axis_names=set(mesh.explicit_axes))(*args)
+        return jax.shard_map(run, in_specs=in_specs, out_specs=out_specs, axis_names=axes)(*args)
 
 
-def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA will split the operation that is being lowered over several devices."""
+def _mesh(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
+    """The mesh of the operation that is being lowered. If no type names it, one that has its axes as factors."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
-        return any(size > 1 for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
-    return context.num_devices > 1
+        return context.mesh.abstract_mesh.update_axis_types(dict.fromkeys(context.manual_axes, AxisType.Manual))
+    for aval in ctx.avals_in:
+        if aval.sharding.mesh.size == context.num_devices:
+            return aval.sharding.mesh
+    twos = (context.num_devices & -context.num_devices).bit_length() - 1
+    sizes = (*[2] * twos, context.num_devices >> twos)
+    return AbstractMesh(sizes, tuple(f"axis{i}" for i in range(len(sizes))), (AxisType.Auto,) * len(sizes))
 
 
-def partitioned(
-    run: Callable[..., list[Array]], ctx: mlir.LoweringRuleContext, axes: tuple[bool, ...], weight_count: int
-) -> Callable[..., list[Array]]:
-    """Tells XLA that a kernel may be split along its rows and its vmapped `axes`. Otherwise it gathers them."""
-    if not is_partitioned(ctx):
-        return run
+def _split_by_xla(mesh: AbstractMesh) -> bool:
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
+    """Why `lower` cannot split a kernel over the devices, if it cannot."""
+    mesh = _mesh(ctx)
+    if _split_by_xla(mesh) and not mesh.are_all_axes_auto:
+        return "the kernels take a mesh whose axes are all automatic, or none"
+    if _split_by_xla(mesh) and ctx.module_context.lowering_parameters.for_export:
+        return "a kernel that XLA partitions over devices cannot be exported; use `jax.shard_map`"
+    return None
+
+
+def lower(
+    run: Kernel, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], axes: tuple[bool, ...], weight_count: int
+) -> Any:
+    """Lowers a kernel so that each device takes its own rows and vmapped `axes`. Otherwise XLA gathers them."""
+    mesh = _mesh(ctx)
+    if _split_by_xla(mesh):
+        # JAX hands the devices and the mesh only to its own primitives. Which devices they are does not matter.
+        context, devices = ctx.module_context.axis_context, tuple(jax.devices()[: mesh.size])
+        context = dataclasses.replace(context, device_assignment=devices, abstract_mesh=mesh)
+        ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+        run = _partitioned(run, ctx, axes, weight_count)
+    elif mesh.explicit_axes:  # those that `over_explicit_axes` could not see, or that split nothing
+        in_specs, out_specs = ([aval.sharding.spec for aval in avals] for avals in (ctx.avals_in, ctx.avals_out))
+        run = jax.shard_map(
+            run, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, axis_names=set(mesh.explicit_axes), check_vma=False
+        )
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+
+def _partitioned(run: Kernel, ctx: mlir.LoweringRuleContext, axes: tuple[bool, ...], weight_count: int) -> Kernel:
     count, shapes = len(axes), [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]
 
     def factors(index: int) -> tuple[str, ...]:

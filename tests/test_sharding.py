@@ -69,6 +69,29 @@ def test_jit_under_set_mesh(split, kind, variant):
     saw(1, 2)
 
 
+@pytest.mark.parametrize("kinds", [(AxisType.Auto,) * 2, (AxisType.Explicit,) * 2, (AxisType.Explicit, AxisType.Auto)])
+def test_a_mesh_with_a_second_axis(launches, kinds):
+    problem, mesh = draw(GRU, rows=8), jax.make_mesh((2, 2), ("data", "model"), kinds, devices=jax.devices("cpu"))
+    got = run_compiled(partial(pull_back, GRU.layer), place(problem, SPECS, mesh))
+    assert_close(got, expected(problem), 1e-5)
+    assert {launch[1:] for launch in launches} == ({(1, 4)} if len(set(kinds)) == 1 else set())
+
+
+def test_a_batch_that_is_split_inside_jit(launches):
+    problem, mesh = draw(GRU, rows=8), jax.make_mesh((2, 2), ("model", "data"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+    shardings = jax.tree.map(partial(NamedSharding, mesh), SPECS)
+    got = run_compiled(lambda problem: pull_back(GRU.layer, lax.with_sharding_constraint(problem, shardings)), problem)
+    assert_close(got, expected(problem), 1e-5)
+    assert {launch[1:] for launch in launches} == {(1, 4)}
+
+
+def test_split_weights_are_gathered_for_the_kernels(launches):
+    problem, mesh = draw(GRU, rows=8, hidden=4), mesh_of(jax.devices("cpu"), AxisType.Auto)
+    specs = SPECS._replace(params=GRU.params(P(None, "data"), P("data"), P("data"), P(), P()))
+    assert_close(jax.jit(partial(pull_back, GRU.layer))(place(problem, specs, mesh)), expected(problem), 1e-5)
+    assert launches
+
+
 @pytest.mark.parametrize("steps", [False, True], ids=["sequence", "steps"])
 def test_shard_map(cell, split, steps):
     (implementation, devices, saw), problem = split, draw(cell, rows=8).without(*["lengths"] * steps)
