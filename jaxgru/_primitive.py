@@ -97,7 +97,8 @@ class Sweep:
                 return _sharding.lower(partial(self._launch, call), ctx, operands, call.axes, call.weight_count)
             if call.spec.named:
                 raise ValueError(f'implementation="pallas" cannot serve this call: {obstacle}.')
-        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+        with jax.sharding.use_abstract_mesh(ctx.avals_out[0].sharding.mesh):
+            return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
     def _is_large_step(self, ctx: mlir.LoweringRuleContext, call: _Call) -> bool:
         """Whether `vmap` has made a single step too large for the fused kernel to pay."""
