@@ -45,20 +45,23 @@ class Place(NamedTuple):
 class Table:
     """A global array whose rows are tiles of `width` columns, of which each thread handles `n` adjacent ones.
 
-    Ragged edges need no padded copy: what lies outside reads as zero and is not written.
+    Ragged edges need no padded copy: what lies outside reads as zero and is not written. With `columns`, the table
+    is that part of the array.
     """
 
     ref: Any
     width: int
     n: int
+    columns: range | None = None
 
     @property
     def tiles(self) -> int:
-        return self.ref.shape[1] // self.width
+        return len(self.columns or range(self.ref.shape[1])) // self.width
 
     def span(self, place: Place, tile: int = 0) -> ptx.Span:
         piece = math.gcd(self.width, self.n) * self.ref.dtype.itemsize
-        return ptx.Span(self.ref, place.row, place.column, tile * self.width, place.count, piece)
+        offset = tile * self.width + (self.columns.start if self.columns else 0)
+        return ptx.Span(self.ref, place.row, place.column, offset, place.count, piece)
 
     def load(self, place: Place) -> Tiles:
         return tuple(ptx.load_global(self.span(place, i), self.n).astype(jnp.float32) for i in range(self.tiles))

@@ -26,9 +26,10 @@ def widen_mask(mask: Mask) -> Mask:
     return jax.tree.map(lambda m: m.astype(jnp.int32), mask)
 
 
-def load_mask(refs: Mask, place: Place) -> Mask:
+def load_mask(flags: Any, place: Place) -> Any:
+    """A row's flags, from a mask of tables."""
     where = place._replace(column=jnp.int32(0))
-    return jax.tree.map(lambda ref: ptx.load_global(Table(ref, 1, 1).span(where), 1) != 0, refs)
+    return jax.tree.map(lambda table: ptx.load_global(table.span(where), 1) != 0, flags)
 
 
 class UnitWeights(NamedTuple):

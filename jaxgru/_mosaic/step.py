@@ -4,7 +4,9 @@ A block takes 32 hidden units of a tile of rows. Its warps multiply in TF32, eac
 leave their sums in shared memory for the pointwise work. The arrays are those of `layout`.
 """
 
-from collections.abc import Callable
+import functools
+import itertools
+import operator
 from typing import Any
 
 import jax
@@ -12,9 +14,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgru import _masking
+from jaxgru._cells import Cell, Tiles
 from jaxgru._mosaic import pointwise, ptx, tuning
 from jaxgru._mosaic.memory import Place, Shared, Table, divide, launch, load_all, store_all, tables
-from jaxgru._problem import Inputs, Outputs, Pre, Record, Spec, Weights
+from jaxgru._problem import Inputs, Outputs, Pre, Record, Spec, Weights, join
+
+MODE = 'packed'
 
 UNITS, DEPTH, VECTOR = 32, 16, 4  # See `ptx.mma_tf32`.
 
@@ -37,93 +42,97 @@ class _Block:
         index = self.weight_set * self.rows + jnp.minimum(self.first_row + row, self.rows - 1)
         return Place(index, column, jnp.where(exists, width - column, 0))
 
-    def multiply(
-        self, sums: list[Any], weights: Table, depth: int, operand: Callable[[int, Array], Array]
-    ) -> list[Any]:
-        """Adds this warp's share of a matmul to `sums[gate][tile]`. `operand(tile, column)` loads the left side."""
-        config, column = self.config, self.first_unit + VECTOR * self.g
+    def multiply(self, cell: Cell, w: Any, x: Table | None, h: Table, reset: Table | None) -> list[Any]:
+        """This warp's share of the pre-activations, by gate and tile. Without `x`, only of their recurrent part."""
+        config, hidden, column = self.config, self.hidden, self.first_unit + VECTOR * self.g
+        mine = [self.warp_row + 8 * tile + self.g for tile in range(config.tiles)]
+
+        def operands(weights: Table, rows: Table, k: Array) -> tuple[list[Tiles], list[Array]]:
+            first, depth = self.weight_set * rows.width + k, rows.width
+            places = (Place(first + j, column, jnp.where(k + j < depth, hidden - column, 0)) for j in range(VECTOR))
+            return [weights.load(p) for p in places], [rows.load(self.place(row, k, depth))[0] for row in mine]
+
+        def add(sums: list[Any], weights: list[Tiles], rows: list[Array]) -> list[Any]:
+            rows, new = [ptx.round_to_tf32(tile) for tile in rows], []
+            for gate, tiles in enumerate(sums):
+                rounded = [ptx.round_to_tf32(depth_row[gate]) for depth_row in weights]
+                new.append([ptx.mma_tf32(pair, rounded, tile) for pair, tile in zip(tiles, rows, strict=True)])
+            return new
 
         def chunk(i: Array, sums: list[Any]) -> list[Any]:
             k = (i * config.depth_warps + self.depth_warp) * DEPTH + VECTOR * self.t
-            first = self.weight_set * depth + k
-            w = [
-                weights.load(Place(first + j, column, jnp.where(k + j < depth, self.hidden - column, 0)))
-                for j in range(VECTOR)
-            ]
-            x = [ptx.round_to_tf32(operand(tile, k)) for tile in range(config.tiles)]
-            new = []
-            for gate, tiles in enumerate(sums):
-                rounded = [ptx.round_to_tf32(depth_row[gate]) for depth_row in w]
-                new.append([ptx.mma_tf32(pair, rounded, rows) for pair, rows in zip(tiles, x, strict=True)])
-            return new
+            input_side, (w_hh, state) = x and operands(w.w_ih, x, k), operands(w.w_hh, h, k)
+            initial = w.initial[-1] and w.initial[-1].load(Place(self.weight_set, k, hidden - k))[0]
+            flags = [pointwise.load_mask(reset, self.place(row, jnp.int32(0), 1)) for row in mine]
+            state = [_masking.restart((tile,), [initial], flag)[0] for tile, flag in zip(state, flags, strict=True)]
+            gi = add(sums[: cell.gates], *input_side) if input_side else sums[: cell.gates]
+            gh = add(gi[: cell.summed] + sums[cell.gates :], w_hh, state)
+            return [*gh[: cell.summed], *gi[cell.summed :], *gh[cell.summed :]]
 
-        return ptx.loop(-(-depth // (DEPTH * config.depth_warps)), chunk, sums)
+        zeros = [[[ptx.zeros(VECTOR)] * 2] * config.tiles] * (cell.gates + cell.apart)
+        return ptx.loop(-(-max(hidden, x.width if x else 0) // (DEPTH * config.depth_warps)), chunk, zeros)
+
+
+def _side_by_side(inputs: Inputs) -> tuple[Array, Any]:
+    """The inputs as one float32 array, and the columns of each, which start on 16-byte boundaries.
+
+    In a user's scan, XLA then slices and converts them all in one launch, and the new carry can overwrite the old.
+    """
+    leaves, tree = jax.tree.flatten(inputs)
+    parts = [x.astype(jnp.float32).reshape(-1, x.shape[-1]) for x in leaves]
+    parts = [jnp.pad(x, [(0, 0), (0, -x.shape[1] % VECTOR)]) for x in parts]
+    starts = itertools.accumulate((x.shape[1] for x in parts), initial=0)
+    return join(tuple(parts)), tree.unflatten(range(i, i + x.shape[-1]) for i, x in zip(starts, leaves, strict=False))
 
 
 def forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> tuple[Outputs, Record | None]:
     """One step and, with `keep`, the record for the backward sweep."""
-    # In a user's scan, XLA would fuse its slices into this launch and work out their offsets on the host at every
-    # step, which takes longer than the step. The barriers on both sides prevent that.
-    inputs = jax.lax.optimization_barrier(inputs)
-    cell, (carry, xs, mask) = spec.cell, inputs
-    sets, outer, _, inner, features = xs.shape
+    cell, (sets, outer, _, inner, features) = spec.cell, inputs.xs.shape
     rows, hidden, projected = outer * inner, weights.w_hh.shape[1], weights.w_ih is None
     config, count = tuning.step_config(hidden, sets, rows), cell.gates + cell.apart
-
-    def products(block: _Block, w: Any, x: Table, h: Table, mask_refs: Any) -> tuple[Any, ...]:
-        mine = [block.warp_row + 8 * tile + block.g for tile in range(config.tiles)]
-        flags = [pointwise.load_mask(mask_refs, block.place(row, jnp.int32(0), 1)).reset for row in mine]
-        zeros = [[ptx.zeros(VECTOR)] * 2] * config.tiles
-
-        def state(tile: int, column: Array) -> Array:
-            units = Place(block.weight_set, column, hidden - column)
-            initial = None if w.initial[-1] is None else w.initial[-1].load(units)[0]
-            value = h.load(block.place(mine[tile], column, hidden))
-            return _masking.restart(value, [initial], flags[tile])[0]
-
-        gi = [zeros] * cell.gates
-        if not projected:
-            gi = block.multiply(gi, w.w_ih, features, lambda i, k: x.load(block.place(mine[i], k, features))[0])
-        gh = block.multiply(gi[: cell.summed] + [zeros] * cell.apart, w.w_hh, hidden, state)
-        return (*gh[: cell.summed], *gi[cell.summed :], *gh[cell.summed :])
+    packed, columns = _side_by_side(inputs)
+    if MODE == "apart":
+        packed = jax.lax.optimization_barrier(inputs._replace(mask=pointwise.widen_mask(inputs.mask)))
 
     def kernel(thread: ptx.Thread, refs: Any, _: None, output_refs: Any, scratch: Any) -> None:
-        weight_refs, (carry_refs, x_ref, mask_refs) = refs
-        w, first, ((results, states, apart), gates) = tables((weight_refs, carry_refs, output_refs), hidden, VECTOR)
-        x = Table(x_ref, hidden if projected else features, VECTOR)
-        block, sums = _Block(config, thread, rows, hidden), Shared.of(scratch)
+        w, ((results, states, apart), gates) = tables((refs[0], output_refs), hidden, VECTOR)
+        first = tuple(Table(refs[1], hidden, VECTOR, part) for part in columns.carry)
+        x = Table(refs[1], hidden if projected else features, VECTOR, columns.xs)
+        mask = jax.tree.map(lambda part: Table(refs[1], 1, 1, part), columns.mask)
+        if MODE == "apart":
+            first, x, mask = tables(refs[1].carry, hidden, VECTOR), Table(refs[1].xs, features, VECTOR), tables(refs[1].mask, 1, 1)
+        block, sums, offset = _Block(config, thread, rows, hidden), Shared.of(scratch), VECTOR * (thread.lane & 7)
+        column = block.first_unit + offset
+        mine = [i + 4 * thread.warp + (thread.lane >> 3) for i in range(0, config.rows, 4 * config.warps)]
+        places = [block.place(row, column, hidden) for row in mine]
+
+        # A step this short waits mostly for memory, so every load is issued before the first result is needed.
+        unit = pointwise.UnitWeights.load(spec, w, Place(block.weight_set, column, hidden - column))
+        loaded = [(load_all(first, place), x.load(place) if projected else ()) for place in places]
+        products = block.multiply(cell, w, None if projected else x, first[-1], mask.reset)
+        flags = [pointwise.load_mask(mask, place) for place in places]
+
         target = sums.moved(block.depth_warp, block.warp_row + 2 * block.t, VECTOR * block.g)
-        for gate, tiles in enumerate(products(block, w, x, first[-1], mask_refs)):
+        for gate, tiles in enumerate(products):
             for tile, pair in enumerate(tiles):
                 for i, value in enumerate(pair):
                     target.moved(0, 8 * tile + i, gate * UNITS).store(value)
-        offset = VECTOR * (thread.lane & 7)
-        column = block.first_unit + offset
-        unit = pointwise.UnitWeights.load(spec, w, Place(block.weight_set, column, hidden - column))
         ptx.sync_block()
 
-        def finish(i: Array, _: None) -> None:
-            row = (i * config.warps + thread.warp) * 4 + (thread.lane >> 3)
-            place, mine = block.place(row, column, hidden), sums.moved(0, row & (config.rows - 1), offset)
-            reset, valid = pointwise.load_mask(mask_refs, place)
-            state = _masking.restart(load_all(first, place), unit.initial, reset)
-            merged = []
+        for row, place, (state, gi), (reset, valid) in zip(mine, places, loaded, flags, strict=True):
+            source, pre = sums.moved(0, row & (config.rows - 1), offset), []
             for gate in range(count):
-                head, *rest = (mine.moved(part, 0, gate * UNITS).load(VECTOR) for part in range(config.depth_warps))
-                merged.append(sum(rest, head))
-            for gate, tile in enumerate(x.load(place) if projected else ()):
-                merged[gate] += tile
+                parts = [source.moved(part, 0, gate * UNITS).load(VECTOR) for part in range(config.depth_warps)]
+                pre.append(functools.reduce(operator.add, (*parts, *gi[gate : gate + 1])))
+            state = _masking.restart(state, unit.initial, reset)
             store_all(states, place, _masking.blank(state, valid))
-            store_all(
-                results.carry, place, unit.advance(state, tuple(merged), valid, place, results.ys, Pre(gates, apart))
-            )
+            state = unit.advance(state, tuple(pre), valid, place, results.ys, Pre(gates, apart))
+            store_all(results.carry, place, state)
 
-        ptx.loop(-(-config.rows // (4 * config.warps)), finish, None)
-
-    gates = jax.ShapeDtypeStruct((*xs.shape[:-1], cell.gates * hidden), xs.dtype) if keep else None
+    gates = jax.ShapeDtypeStruct((*inputs.xs.shape[:-1], cell.gates * hidden), inputs.xs.dtype) if keep else None
     _, written = launch(
         kernel,
-        (weights, Inputs(carry, xs, pointwise.widen_mask(mask))),
+        (weights, packed),
         None,
         (pointwise.forward_results(spec, inputs, keep), gates),
         jax.ShapeDtypeStruct((config.depth_warps, config.rows, count * UNITS + 4), jnp.float32),
@@ -132,5 +141,6 @@ def forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> tuple[O
         warps=config.warps,
         name=f"jaxgru_{cell.name.lower()}_step",
     )
+    # Without the barrier, XLA fuses a scan's slices into the launch, and works out their offsets on the host.
     (results, states, apart), kept = jax.lax.optimization_barrier(written)
     return results, Record(states, Pre(kept, apart)) if keep else None

@@ -27,7 +27,7 @@ def _driver(w_hh: Array, sequences: Array) -> Any:
 def _forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> Any:
     *_, steps, _, features = inputs.xs.shape
     kernel = step.forward if steps == 1 and features > 0 else _driver(weights.w_hh, inputs.xs).forward
-    odd = weights.w_hh.shape[1] % 2 == 1 or (kernel is step.forward and features % 2 == 1)
+    odd = weights.w_hh.shape[1] % 2 == 1
     return _in_whole_words(lambda *args: kernel(spec, *args, keep), odd, inputs.xs.dtype, weights, inputs)  # type: ignore[call-arg]
 
 

@@ -69,7 +69,7 @@ def _sweep(
         )
         product = tuple(tile * inverse * scaling.factors(magnitude)[1] for tile, magnitude in pairs)
         views = tables((given_refs, loop_refs), hidden, VECTOR)
-        operand = body(_Step(units, row, now, pointwise.load_mask(mask_refs, now), product), *views)
+        operand = body(_Step(units, row, now, pointwise.load_mask(tables(mask_refs, 1, 1), now), product), *views)
 
         board = Shared.of(scratch)
         board.moved(thread.warp).store(ptx.warp_largest(operand), thread.lane == 0)
@@ -94,6 +94,7 @@ def _sweep(
 
     operand, largest = jnp.zeros((*rows, w.shape[2]), jnp.float16), jnp.zeros((*rows, 1), jnp.float32)
     if first is not None:
+        first = lax.optimization_barrier(first)  # XLA would take seconds to work out the scales of a zero carry.
         operand, largest = scaling.narrow(
             jnp.pad(first.reshape(*rows, hidden), [(0, 0), (0, 0), (0, width - hidden)]), 2
         )
