@@ -143,10 +143,13 @@ class PPO:
         entropy = -(jnp.exp(log_probs) * log_probs).sum(-1)
         return (0.25 * (value - rollout.value - advantage) ** 2 - gain - ENTROPY * entropy).mean(), jnp.abs(gap).max()
 
+    def collect(self, key: Array, params: Any, actors: Actors) -> tuple[Actors, Transition]:
+        return lax.scan(partial(self.act, params), actors, jax.random.split(key, self.config.rollout))
+
     def update(self, state: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Array]]:
         key, params, opt_state, before = state
         key, act_key, shuffle_key = jax.random.split(key, 3)
-        after, rollout = lax.scan(partial(self.act, params), before, jax.random.split(act_key, self.config.rollout))
+        after, rollout = self.collect(act_key, params, before)
         last_value = self.agent.apply(params, after.carry, after.obs, after.reset)[2]  # type: ignore[misc]
         advantage = advantages(rollout, last_value)
 

@@ -8,15 +8,16 @@ That is a custom VJP which, unlike `jax.custom_vjp`, leaves forward mode working
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxgru import _primitive
+from jaxgru._mosaic.tuning import transposing_pays
 from jaxgru._problem import Gradients, Inputs, Outputs, Pre, Record, Spec, Weights, join, split
 
 
@@ -35,19 +36,25 @@ def _per_row(tangent: Array | None, like: Array) -> Array:
     return jnp.zeros_like(like) if tangent is None else jnp.broadcast_to(tangent, like.shape)
 
 
+def _multiplier(spec: Spec, xs: Array, hidden: int) -> Callable[[Array], Array]:
+    """`lambda w: xs @ w`, in the form whose transpose, the gradient of `w`, is fastest."""
+    if spec.implementation != "pallas" or not transposing_pays(xs.dtype, xs.shape[0], xs.shape[-1], hidden):
+        return functools.partial(spec.dot, xs)
+    features_first = lax.optimization_barrier(jnp.moveaxis(xs, -1, 0))  # XLA would fold the transpose away.
+    return lambda w: jnp.tensordot(features_first, w, (0, 0), precision=spec.precision)
+
+
 def _pre_tangent(spec: Spec, weights: Weights, xs: Array, kept: Record, d: Weights, dxs: Array | None) -> Pre:
-    h, gates, apart = kept.states[-1], [], []
+    hidden, gates, apart = weights.w_hh.shape[0], [], []
     if dxs is not None:
         gates.append(spec.project(dxs, weights.w_ih))
     if d.w_ih is not None:
-        gates.append(spec.dot(xs, d.w_ih))
-    if d.w_hh is not None and spec.cell.apart:
+        gates.append(_multiplier(spec, xs, hidden)(d.w_ih))
+    if d.w_hh is not None:
+        times, summed = _multiplier(spec, kept.states[-1], hidden), spec.cell.summed * hidden
         # Zero columns, not a narrower matmul: its transpose would first copy a slice of the largest array there is.
-        summed = spec.cell.summed * h.shape[-1]
-        gates.append(spec.dot(h, jnp.pad(d.w_hh[:, :summed], [(0, 0), (0, d.w_hh.shape[1] - summed)])))
-        apart.append(spec.dot(h, d.w_hh[:, summed:]))
-    elif d.w_hh is not None:
-        gates.append(spec.dot(h, d.w_hh))
+        gates.append(times(jnp.pad(d.w_hh[:, :summed], [(0, 0), (0, spec.cell.apart * hidden)])))
+        apart.append(times(d.w_hh[:, summed:]))
     return Pre(_total(gates, kept.pre.gates), None if kept.pre.apart is None else _total(apart, kept.pre.apart))
 
 

@@ -8,7 +8,7 @@ import jax
 from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, ManualAxisType, NamedSharding
 
 Kernel = Callable[..., list[Array]]
 
@@ -80,6 +80,9 @@ def lower(
         run = jax.shard_map(
             run, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, axis_names=set(mesh.explicit_axes), check_vma=False
         )
+    # Pallas refuses arrays that vary over manual axes. By now that is only a note in their types.
+    plain = [[aval.update(manual_axis_type=ManualAxisType()) for aval in avals] for avals in (ctx.avals_in, ctx.avals_out)]
+    ctx = ctx.replace(avals_in=plain[0], avals_out=plain[1])
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 

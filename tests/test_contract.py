@@ -104,13 +104,17 @@ def test_a_nan_carry_behind_a_reset_changes_nothing(cell, run):
     assert_equal(run(problem._replace(carry=jax.tree.map(lambda s: s * np.nan, problem.carry))), run(problem))
 
 
-def test_nan_stays_in_its_row_and_episode(cell, run):
-    problem = draw(cell, reset_rate=0).without("lengths")
+@pytest.mark.parametrize("hidden", [5, 200, 522])
+def test_nan_stays_in_its_row_and_episode(cell, run, hidden):
+    problem = draw(cell, hidden=hidden, reset_rate=0).without("lengths")
     problem.xs[1, 2], problem.reset[4, 2] = np.nan, True
     (carry, ys), (_, _, dxs) = run(problem)
     assert np.argwhere(np.isnan(ys).any(-1)).tolist() == [[1, 2], [2, 2], [3, 2]]
     assert np.argwhere(np.isnan(dxs).any(-1)).tolist() == [[0, 2], [1, 2], [2, 2], [3, 2]]
     assert np.isfinite(carry).all()
+
+    problem.xs[1, 2], problem.cotangents[1][5, 2] = 0, np.nan
+    assert np.argwhere(np.isnan(run(problem)[1][2]).any(-1)).tolist() == [[4, 2], [5, 2]]
 
 
 @pytest.mark.parametrize("options", [{}, {"reverse": True}])

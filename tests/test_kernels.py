@@ -95,17 +95,21 @@ def test_a_hundred_thousand_steps():
 
 
 def test_buffers_past_two_to_the_31_elements():
-    steps, rows, hidden, ends = 64, 270_000, 128, np.array([0, 1, -2, -1])
+    steps, rows, hidden = 64, 270_000, 128
     assert steps * rows * hidden > 2**31
     params = draw(GRU, features=2, hidden=hidden, dtype=jnp.bfloat16).params
     xs = jax.random.normal(jax.random.key(0), (steps, rows, 2), jnp.bfloat16)
 
+    def ends(x):
+        return jnp.concatenate([x[:, :2], x[:, -2:]], axis=1)
+
     @partial(jax.jit, static_argnames="implementation")
     def at_the_ends(params, xs, implementation):
-        ys, pullback = jax.vjp(lambda xs: jaxgru.gru(params, None, xs, xs[..., 0] > 2, implementation=implementation)[1], xs)
-        return ys[:, ends], pullback(ys)[0][:, ends]
+        layer = partial(jaxgru.gru, params, None, reset=xs[..., 0] > 2, implementation=implementation)
+        ys, pullback = jax.vjp(lambda xs: layer(xs)[1], xs)
+        return ends(ys), ends(pullback(ys)[0])
 
-    assert_close(at_the_ends(params, xs, "pallas"), in_float64(at_the_ends, params, xs[:, ends]), 2e-2)
+    assert_close(at_the_ends(params, xs, "pallas"), in_float64(at_the_ends, params, ends(xs)), 2e-2)
 
 
 def test_arrays_on_the_cpu_take_the_scan():

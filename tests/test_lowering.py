@@ -6,10 +6,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.sharding import AxisType
 
 from jaxgru import _cells
 from jaxgru._mosaic import tuning
-from tests.problems import GRU, LSTM, draw, pull_back
+from tests.problems import GRU, LSTM, draw, pull_back, stack
+from tests.test_sharding import RESULT_SPECS, SPECS, mesh_of, place
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
 
@@ -66,6 +68,29 @@ def test_options(hopper, cell, steps, hidden):
     problem = draw(cell, steps, 2, cell.gates * hidden, hidden, dtype=jnp.bfloat16)
     bare = problem.without("w_ih", "b_ih", "b_hh", "c0", "h0", "reset", "lengths")
     assert training(cell, bare, reverse=True, fast_activations=True).count(LAUNCH) == 2
+
+
+@pytest.mark.parametrize("hidden", [6, 514])
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("how", ["shard_map", "explicit", "explicit vmap"])
+def test_on_a_mesh(hopper, how, steps, hidden):
+    problem, run = draw(GRU, steps, 8, hidden=hidden), partial(pull_back, GRU.layer, implementation="pallas")
+    mesh, specs = mesh_of(jax.devices("cpu"), AxisType.Auto if how == "shard_map" else AxisType.Explicit), SPECS
+    if how == "shard_map":
+        run = jax.shard_map(run, mesh=mesh, in_specs=(SPECS,), out_specs=RESULT_SPECS)
+    if how == "explicit vmap":
+        problem, run, specs = stack([problem] * 4), jax.vmap(run), jax.P("data")
+    text = lowered(run, place(problem, specs, mesh))
+    assert text.count(LAUNCH) == 2
+    assert "all_gather" not in text
+
+
+@pytest.mark.parametrize(("steps", "hidden"), [(1, 6), (3, 6), (3, 514)])
+def test_strict_modes(hopper, steps, hidden):
+    problem = draw(LSTM, steps, hidden=hidden, dtype=jnp.bfloat16)
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        with jax.checking_leaks():
+            assert training(LSTM, problem).count(LAUNCH) == 2
 
 
 def test_the_program_does_not_grow_with_time(hopper):

@@ -26,10 +26,14 @@ def widen_mask(mask: Mask) -> Mask:
     return jax.tree.map(lambda m: m.astype(jnp.int32), mask)
 
 
+def flags_at(place: Place) -> Place:
+    """Threads past the last unit read the flags too. Their state is multiplied by zeros, so a NaN in it must reset."""
+    return Place(place.row, jnp.int32(0), jnp.int32(1))
+
+
 def load_mask(flags: Any, place: Place) -> Any:
     """A row's flags, from a mask of tables."""
-    where = place._replace(column=jnp.int32(0))
-    return jax.tree.map(lambda table: ptx.load_global(table.span(where), 1) != 0, flags)
+    return jax.tree.map(lambda table: ptx.load_global(table.span(flags_at(place)), 1) != 0, flags)
 
 
 class UnitWeights(NamedTuple):

@@ -5,6 +5,7 @@ which may differ between threads. A *vector* is `n` values in each thread; Palla
 `128 * n` values spread over a warpgroup. Ordinary `jax.numpy` arithmetic works on both.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -85,7 +86,8 @@ def launch(
         results = run(refs)
         return jax.tree.map(jax.freeze, refs), results
 
-    with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
+    # The caller's modes are for the caller's code. Pallas' own jaxprs hold tracers, which the leak checker reports.
+    with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), jax.check_tracer_leaks(False):
         return in_place(updated)
 
 
@@ -321,14 +323,14 @@ def _asm(
     """
     ref_type = plgpu.RefType() if writes else _READ_ONLY
     types = [ref_type if isinstance(arg, jax.Ref) else _layout(arg.shape) for arg in args]
+    sizes = [np.dtype(dtype).itemsize * n // 4 for dtype, n in results]
+    arg_sizes = [1 if isinstance(arg, jax.Ref) else arg.dtype.itemsize * length(arg) // 4 for arg in args]
+    names, count = (f"${i}" for i in itertools.count()), sum(sizes)
+    text = code(*([next(names) for _ in range(size)] for size in [*sizes, *arg_sizes]))
 
     @plgpu.inline_mgpu(arg_types=types, return_type=[_struct(*result) for result in results])
     def emit(_: Any, *values: Any) -> list[Any]:
-        operands = [_to_words(value) for value in values]
-        sizes = [np.dtype(dtype).itemsize * n // 4 for dtype, n in results]
-        names = (f"${i}" for i in range(sum(sizes) + sum(map(len, operands))))
-        text = code(*([next(names) for _ in range(size)] for size in [*sizes, *map(len, operands)]))
-        flat, count = [word for words in operands for word in words], sum(sizes)
+        flat = [word for value in values for word in _to_words(value)]
         constraints = ["=r"] * count + ["r" if word.type == _i32() else "l" for word in flat]
         struct = llvm.StructType.get_literal([_i32()] * count)
         out_type = ir.Type.parse("!llvm.void") if count == 0 else _i32() if count == 1 else struct

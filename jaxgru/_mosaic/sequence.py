@@ -81,7 +81,7 @@ class _Share:
         place, stage = self.at(jnp.minimum(step, self._layout.steps - 1)), self._stage(step)
         place = place._replace(count=jnp.where(step < self._layout.steps, place.count, 0))
         self._inputs.request(stage, place)
-        self._flags.request(stage, place._replace(column=jnp.int32(0)))
+        self._flags.request(stage, pointwise.flags_at(place))
         ptx.commit_fetches()
 
     def await_step(self) -> None:

@@ -19,8 +19,6 @@ from jaxgru._mosaic import pointwise, ptx, tuning
 from jaxgru._mosaic.memory import Place, Shared, Table, divide, launch, load_all, store_all, tables
 from jaxgru._problem import Inputs, Outputs, Pre, Record, Spec, Weights, join
 
-MODE = 'packed'
-
 UNITS, DEPTH, VECTOR = 32, 16, 4  # See `ptx.mma_tf32`.
 
 
@@ -63,7 +61,7 @@ class _Block:
             k = (i * config.depth_warps + self.depth_warp) * DEPTH + VECTOR * self.t
             input_side, (w_hh, state) = x and operands(w.w_ih, x, k), operands(w.w_hh, h, k)
             initial = w.initial[-1] and w.initial[-1].load(Place(self.weight_set, k, hidden - k))[0]
-            flags = [pointwise.load_mask(reset, self.place(row, jnp.int32(0), 1)) for row in mine]
+            flags = [pointwise.load_mask(reset, self.place(row, k, hidden)) for row in mine]
             state = [_masking.restart((tile,), [initial], flag)[0] for tile, flag in zip(state, flags, strict=True)]
             gi = add(sums[: cell.gates], *input_side) if input_side else sums[: cell.gates]
             gh = add(gi[: cell.summed] + sums[cell.gates :], w_hh, state)
@@ -91,16 +89,12 @@ def forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> tuple[O
     rows, hidden, projected = outer * inner, weights.w_hh.shape[1], weights.w_ih is None
     config, count = tuning.step_config(hidden, sets, rows), cell.gates + cell.apart
     packed, columns = _side_by_side(inputs)
-    if MODE == "apart":
-        packed = jax.lax.optimization_barrier(inputs._replace(mask=pointwise.widen_mask(inputs.mask)))
 
     def kernel(thread: ptx.Thread, refs: Any, _: None, output_refs: Any, scratch: Any) -> None:
         w, ((results, states, apart), gates) = tables((refs[0], output_refs), hidden, VECTOR)
         first = tuple(Table(refs[1], hidden, VECTOR, part) for part in columns.carry)
         x = Table(refs[1], hidden if projected else features, VECTOR, columns.xs)
         mask = jax.tree.map(lambda part: Table(refs[1], 1, 1, part), columns.mask)
-        if MODE == "apart":
-            first, x, mask = tables(refs[1].carry, hidden, VECTOR), Table(refs[1].xs, features, VECTOR), tables(refs[1].mask, 1, 1)
         block, sums, offset = _Block(config, thread, rows, hidden), Shared.of(scratch), VECTOR * (thread.lane & 7)
         column = block.first_unit + offset
         mine = [i + 4 * thread.warp + (thread.lane >> 3) for i in range(0, config.rows, 4 * config.warps)]
