@@ -90,15 +90,23 @@ class Sweep:
         return results, [0] * len(results)
 
     def _lower(self, platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, call: _Call) -> Any:
-        run = call.flat(partial(self.scan, unroll=_UNROLL[platform]))
         if self.kernel and call.spec.implementation == "pallas":
             obstacle = _late_obstacle(platform, ctx)
+            if obstacle is None and _sharding.spans_devices(ctx):
+                return _sharding.lower_split(partial(self._share, call), ctx, operands, call.axes, call.weight_count)
             if obstacle is None and (call.spec.named or not self._is_large_step(ctx, call)):
-                return _sharding.lower(partial(self._launch, call), ctx, operands, call.axes, call.weight_count)
+                with jax.check_tracer_leaks(False):  # Pallas' own jaxprs hold tracers.
+                    return mlir.lower_fun(partial(self._launch, call))(_sharding.unvarying(ctx), *operands)
             if call.spec.named:
                 raise ValueError(f'implementation="pallas" cannot serve this call: {obstacle}.')
         with jax.sharding.use_abstract_mesh(ctx.avals_out[0].sharding.mesh):
-            return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+            return mlir.lower_fun(call.flat(partial(self.scan, unroll=_UNROLL[platform])))(ctx, *operands)
+
+    def _share(self, call: _Call, *operands: Array) -> list[Array]:
+        """The same sweep on one device's share of the operands."""
+        results = jax.eval_shape(call.flat(self.scan), *operands)
+        shapes = tuple(jax.ShapeDtypeStruct(r.shape[len(call.axes) :], r.dtype) for r in results)
+        return self.primitive.bind(*operands, call=replace(call, results=shapes))
 
     def _is_large_step(self, ctx: mlir.LoweringRuleContext, call: _Call) -> bool:
         """Whether `vmap` has made a single step too large for the fused kernel to pay."""

@@ -10,7 +10,7 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, ManualAxisType, NamedSharding
 
-Kernel = Callable[..., list[Array]]
+Flat = Callable[..., list[Array]]
 
 
 def vary_together(tree: Any) -> Any:
@@ -55,7 +55,7 @@ def _split_by_xla(mesh: AbstractMesh) -> bool:
 
 
 def obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
-    """Why `lower` cannot split a kernel over the devices, if it cannot."""
+    """Why `lower_split` cannot split a kernel over the devices, if it cannot."""
     mesh = _mesh(ctx)
     if _split_by_xla(mesh) and not mesh.are_all_axes_auto:
         return "the kernels take a mesh whose axes are all automatic, or none"
@@ -64,29 +64,36 @@ def obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
     return None
 
 
-def lower(
-    run: Kernel, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], axes: tuple[bool, ...], weight_count: int
+def spans_devices(ctx: mlir.LoweringRuleContext) -> bool:
+    mesh = _mesh(ctx)
+    return _split_by_xla(mesh) or bool(mesh.explicit_axes)
+
+
+def lower_split(
+    run: Flat, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], axes: tuple[bool, ...], weight_count: int
 ) -> Any:
-    """Lowers a kernel so that each device takes its own rows and vmapped `axes`. Otherwise XLA gathers them."""
+    """Lowers `run` on each device's own rows and vmapped `axes`. Given a bare kernel, XLA would gather them."""
     mesh = _mesh(ctx)
     if _split_by_xla(mesh):
         # JAX hands the devices and the mesh only to its own primitives. Which devices they are does not matter.
         context, devices = ctx.module_context.axis_context, tuple(jax.devices()[: mesh.size])
         context = dataclasses.replace(context, device_assignment=devices, abstract_mesh=mesh)
         ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
-        run = _partitioned(run, ctx, axes, weight_count)
-    elif mesh.explicit_axes:  # those that `over_explicit_axes` could not see, or that split nothing
-        in_specs, out_specs = ([aval.sharding.spec for aval in avals] for avals in (ctx.avals_in, ctx.avals_out))
-        run = jax.shard_map(
-            run, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, axis_names=set(mesh.explicit_axes), check_vma=False
-        )
-    # Pallas refuses arrays that vary over manual axes. By now that is only a note in their types.
-    plain = [[aval.update(manual_axis_type=ManualAxisType()) for aval in avals] for avals in (ctx.avals_in, ctx.avals_out)]
-    ctx = ctx.replace(avals_in=plain[0], avals_out=plain[1])
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+        return mlir.lower_fun(_partitioned(run, ctx, axes, weight_count))(ctx, *operands)
+    # These are the explicit axes that `over_explicit_axes` could not see, or that split nothing.
+    ins, outs = ([aval.sharding.spec for aval in avals] for avals in (ctx.avals_in, ctx.avals_out))
+    names = set(mesh.explicit_axes)
+    run = jax.shard_map(run, mesh=mesh, in_specs=tuple(ins), out_specs=outs, axis_names=names, check_vma=False)
+    return mlir.lower_fun(run)(unvarying(ctx), *operands)
 
 
-def _partitioned(run: Kernel, ctx: mlir.LoweringRuleContext, axes: tuple[bool, ...], weight_count: int) -> Kernel:
+def unvarying(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """Pallas refuses arrays that vary over manual axes. At lowering, that is only a note in their types."""
+    ins, outs = ([a.update(manual_axis_type=ManualAxisType()) for a in avals] for avals in (ctx.avals_in, ctx.avals_out))
+    return ctx.replace(avals_in=ins, avals_out=outs)
+
+
+def _partitioned(run: Flat, ctx: mlir.LoweringRuleContext, axes: tuple[bool, ...], weight_count: int) -> Flat:
     count, shapes = len(axes), [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]
 
     def factors(index: int) -> tuple[str, ...]:

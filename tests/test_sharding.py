@@ -29,8 +29,7 @@ def split(request):
 
 
 def shares(launches):
-    """What each kernel got last. Under automatic axes it is first traced for the whole batch."""
-    return set({name: tuple(sizes) for name, *sizes in launches}.values())
+    return {launch[1:] for launch in launches}
 
 
 def mesh_of(devices, kind):

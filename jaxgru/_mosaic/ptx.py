@@ -86,8 +86,7 @@ def launch(
         results = run(refs)
         return jax.tree.map(jax.freeze, refs), results
 
-    # The caller's modes are for the caller's code. Pallas' own jaxprs hold tracers, which the leak checker reports.
-    with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), jax.check_tracer_leaks(False):
+    with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
         return in_place(updated)
 
 
