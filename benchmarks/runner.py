@@ -11,7 +11,7 @@ import torch
 import jaxgru
 from benchmarks import cudnn, exact
 from benchmarks.contenders import Contender, contenders, work
-from benchmarks.problems import Data, draw
+from benchmarks.problems import Data, Shape, draw
 from benchmarks.sections import Case
 from benchmarks.timing import Prepared, median_ms
 
@@ -31,6 +31,10 @@ def _prepare_one(case: Case, contender: Contender, data: Data, wanted: list[Any]
 
 
 def _prepare(case: Case) -> dict[str, list[Prepared]]:
+    if case.mode == "ppo":
+        from benchmarks import ppo  # Only this section needs gymnax.
+
+        return {name: [ppo.prepare(case.shape, name)] for name in case.contenders}
     data, train = draw(case.shape, case.dtype, case.reset_rate, case.long_memory, case.cotangent), case.mode == "train"
     wanted, known = exact.results(data, train), contenders(case.mode)
     prepared = {
@@ -45,6 +49,7 @@ def _prepare(case: Case) -> dict[str, list[Prepared]]:
 
 def _share(cases: list[Case], barrier: Any, lock: Any) -> list[dict[str, Any]]:
     try:
+        _prepare(Case(Shape("gru", 2, 2, 2), ("jaxgru", "flax")))  # No contender pays for loading the compilers.
         prepared = [_prepare(case) for case in cases]
     finally:
         barrier.wait()

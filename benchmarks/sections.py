@@ -8,7 +8,7 @@ PEERS = ("flax", "tuned", "torch")
 
 
 class Case(NamedTuple):
-    """`mode` is "train", "forward" or "act". The last three fields are those of `problems.draw`."""
+    """`mode` is "train", "forward", "act" or "ppo". The last three fields are those of `problems.draw`."""
 
     shape: Shape
     contenders: tuple[str, ...] = ("jaxgru", *PEERS)
@@ -20,9 +20,9 @@ class Case(NamedTuple):
 
 
 def _grid() -> list[Shape]:
-    """Up to 64 steps, and fewer where a sequence would pass 2**25 values."""
+    """Up to 64 steps, and fewer where a sequence would pass 2**24 values."""
     sizes = [(batch, hidden) for hidden in (16, 75, 200, 384, 777, 2048) for batch in (1, 37, 300, 1500, 8192)]
-    return [Shape("gru", max(4, min(64, 2**25 // (batch * hidden))), batch, hidden) for batch, hidden in sizes]
+    return [Shape("gru", max(4, min(64, 2**24 // (batch * hidden))), batch, hidden) for batch, hidden in sizes]
 
 
 _LONG = Shape("gru", 1024, 16, 128), Shape("gru", 1024, 16, 512), Shape("lstm", 1024, 16, 256)
@@ -40,5 +40,6 @@ SECTIONS = {
     "scaling": [Case(shape, ("jaxgru",)) for shape in _TENFOLD]
     + [Case(SUITE[1], ("jaxgru",), reset_rate=rate) for rate in (0, 1)],
     "grid": [Case(shape, ("jaxgru", "tuned")) for shape in _grid()],
+    "ppo": [Case(Shape("gru", 128, 128, 128, seeds), ("jaxgru", "flax"), "ppo") for seeds in (None, 32)],
     "cpu": [Case(shape, ("jaxgru", "flax", "torch")) for shape in CPU_SUITE],
 }

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxgru import _primitive
 from jaxgru._mosaic.tuning import transposing_pays
@@ -40,7 +41,7 @@ def _multiplier(spec: Spec, xs: Array, hidden: int) -> Callable[[Array], Array]:
     """`lambda w: xs @ w`, in the form whose transpose, the gradient of `w`, is fastest."""
     if spec.implementation != "pallas" or not transposing_pays(xs.dtype, xs.shape[0], xs.shape[-1], hidden):
         return functools.partial(spec.dot, xs)
-    features_first = lax.optimization_barrier(jnp.moveaxis(xs, -1, 0))  # XLA would fold the transpose away.
+    features_first = with_layout_constraint(lax.optimization_barrier(jnp.moveaxis(xs, -1, 0)), Layout((0, 1, 2)))
     return lambda w: jnp.tensordot(features_first, w, (0, 0), precision=spec.precision)
 
 
