@@ -1,7 +1,9 @@
 """Compiles, checks and times the cases. With several processes, all compile first and then time one after another."""
 
 import multiprocessing
+import sys
 import time
+from collections import ChainMap
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -31,6 +33,7 @@ def _prepare_one(case: Case, contender: Contender, data: Data, wanted: list[Any]
 
 
 def _prepare(case: Case) -> dict[str, list[Prepared]]:
+    print(time.strftime("%X"), "preparing", case.mode, case.dtype, case.shape, file=sys.stderr)
     if case.mode == "ppo":
         from benchmarks import ppo  # Only this section needs gymnax.
 
@@ -47,29 +50,31 @@ def _prepare(case: Case) -> dict[str, list[Prepared]]:
     return prepared
 
 
-def _share(cases: list[Case], barrier: Any, lock: Any) -> list[dict[str, Any]]:
+def _share(queue: Any, barrier: Any, lock: Any) -> dict[int, dict[str, Any]]:
+    """Prepares cases from the queue until it gives `None`. When all processes are ready, they take turns to time."""
     try:
         _prepare(Case(Shape("gru", 2, 2, 2), ("jaxgru", "flax")))  # No contender pays for loading the compilers.
-        prepared = [_prepare(case) for case in cases]
+        prepared = {index: _prepare(case) for index, case in iter(queue.get, None)}
     finally:
         barrier.wait()
     with lock:
-        return [
-            {
-                name: min(({"ms": p.time()} | p.figures for p in found), key=lambda f: f["ms"])
-                for name, found in case.items()
-            }
-            for case in prepared
-        ]
+        return {index: {name: _fastest(found) for name, found in case.items()} for index, case in prepared.items()}
+
+
+def _fastest(candidates: list[Prepared]) -> dict[str, Any]:
+    return min(({"ms": p.time()} | p.figures for p in candidates), key=lambda figures: figures["ms"])
 
 
 def measure(cases: list[Case], jobs: int) -> list[dict[str, Any]]:
     """The figures of each contender in each case. All the contenders of a case run in the same process."""
     context, jobs = multiprocessing.get_context("spawn"), min(jobs, len(cases))
     with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        barrier, lock = manager.Barrier(jobs), manager.Lock()
-        shares = [pool.submit(_share, cases[job::jobs], barrier, lock) for job in range(jobs)]
-        return [shares[i % jobs].result()[i // jobs] for i in range(len(cases))]
+        queue, barrier, lock = manager.Queue(), manager.Barrier(jobs), manager.Lock()
+        for item in (*enumerate(cases), *[None] * jobs):
+            queue.put(item)
+        shares = [pool.submit(_share, queue, barrier, lock) for _ in range(jobs)]
+        figures = ChainMap(*(share.result() for share in shares))
+    return [figures[index] for index in range(len(cases))]
 
 
 def environment() -> dict[str, Any]:

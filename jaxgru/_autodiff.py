@@ -8,7 +8,7 @@ That is a custom VJP which, unlike `jax.custom_vjp`, leaves forward mode working
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -37,12 +37,15 @@ def _per_row(tangent: Array | None, like: Array) -> Array:
     return jnp.zeros_like(like) if tangent is None else jnp.broadcast_to(tangent, like.shape)
 
 
-def _multiplier(spec: Spec, xs: Array, hidden: int) -> Callable[[Array], Array]:
-    """`lambda w: xs @ w`, in the form whose transpose, the gradient of `w`, is fastest."""
+def _products(spec: Spec, xs: Array, matrices: list[Array], hidden: int) -> list[Array]:
+    """`xs @ w` for each matrix, in the form whose transposes, the gradients of the matrices, are fastest."""
     if spec.implementation != "pallas" or not transposing_pays(xs.dtype, xs.shape[0], xs.shape[-1], hidden):
-        return functools.partial(spec.dot, xs)
-    features_first = with_layout_constraint(lax.optimization_barrier(jnp.moveaxis(xs, -1, 0)), Layout((0, 1, 2)))
-    return lambda w: jnp.tensordot(features_first, w, (0, 0), precision=spec.precision)
+        return [spec.dot(xs, w) for w in matrices]
+    # XLA undoes the transpose unless it meets both a barrier and a fixed layout.
+    transposed = with_layout_constraint(lax.optimization_barrier(jnp.moveaxis(xs, -1, 0)), Layout((0, 1, 2)))
+    # It would also merge two matmuls of one operand, by copying their other operands side by side.
+    operands = lax.optimization_barrier([transposed] * len(matrices))
+    return [jnp.tensordot(x, w, (0, 0), precision=spec.precision) for x, w in zip(operands, matrices, strict=True)]
 
 
 def _pre_tangent(spec: Spec, weights: Weights, xs: Array, kept: Record, d: Weights, dxs: Array | None) -> Pre:
@@ -50,12 +53,14 @@ def _pre_tangent(spec: Spec, weights: Weights, xs: Array, kept: Record, d: Weigh
     if dxs is not None:
         gates.append(spec.project(dxs, weights.w_ih))
     if d.w_ih is not None:
-        gates.append(_multiplier(spec, xs, hidden)(d.w_ih))
+        gates += _products(spec, xs, [d.w_ih], hidden)
     if d.w_hh is not None:
-        times, summed = _multiplier(spec, kept.states[-1], hidden), spec.cell.summed * hidden
-        # Zero columns, not a narrower matmul: its transpose would first copy a slice of the largest array there is.
-        gates.append(times(jnp.pad(d.w_hh[:, :summed], [(0, 0), (0, spec.cell.apart * hidden)])))
-        apart.append(times(d.w_hh[:, summed:]))
+        matrices, summed = [d.w_hh], spec.cell.summed * hidden
+        if spec.cell.apart:
+            # Zero columns, not a narrower matmul, whose transpose would first copy a slice of the largest array.
+            matrices = [jnp.pad(d.w_hh[:, :summed], [(0, 0), (0, spec.cell.apart * hidden)]), d.w_hh[:, summed:]]
+        first, *apart = _products(spec, kept.states[-1], matrices, hidden)
+        gates.append(first)
     return Pre(_total(gates, kept.pre.gates), None if kept.pre.apart is None else _total(apart, kept.pre.apart))
 
 

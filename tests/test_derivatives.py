@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from tests.problems import GRU, LSTM, assert_close, draw, in_float64, stepwise, tolerance
+from tests.problems import GRU, LSTM, assert_close, draw, in_float64, pull_back, stack, stepwise, tolerance
 
 
 # Past the first order, "xla" and "pallas" share every rule, so the slower tests take only the path with more of them.
@@ -103,6 +103,18 @@ def test_steps_in_a_scan(cell, fast):
 @kernel_rules
 def test_with_the_other_options(fast):
     check(hessian_vector_product, GRU, partial(GRU.layer, reverse=True), fast, remat=True, fast_activations=True)
+
+
+@kernel_rules
+def test_weight_gradients_from_transposed_inputs(cell, fast):
+    """Wide layers take another form of matmul, which must batch and differentiate like the first."""
+
+    def run(problem, implementation):
+        gradient = lambda p: pull_back(cell.layer, p, implementation=implementation)[1][0]  # noqa: E731
+        return jax.jvp(lambda xs: jax.vmap(gradient)(problem._replace(xs=xs)), (problem.xs,), (problem.xs,))
+
+    run, problem = jax.jit(run, static_argnames="implementation"), stack([draw(cell, 3, 2, 384, 384, seed=s) for s in (0, 1)])
+    assert_close(run(problem, implementation=fast), in_float64(run, problem), 3 * tolerance(fast))
 
 
 def test_the_first_pass_of_a_checkpoint_keeps_no_record(launches):

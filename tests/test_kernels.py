@@ -48,6 +48,11 @@ def test_ragged_shapes(cell, shape, dtype):
     check(cell, draw(cell, *shape, dtype=dtype), reverse=True)
 
 
+@pytest.mark.parametrize(("rows", "hidden"), [(9, 400), (5, 600)])
+def test_wide_inputs(cell, rows, hidden):
+    check(cell, draw(cell, 5, rows, 390, hidden))
+
+
 def test_the_widest_state():
     check(GRU, draw(GRU, 3, 2, 2, 4096))
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from jaxgru._cells import Cell
 
-TRANSPOSE_FROM = 384
 MAX_HIDDEN = 4096  # One block of the wide kernels holds a row.
 MAX_RESIDENT_HIDDEN = 512  # Wider recurrent weights do not fit a cluster of eight blocks.
 MAX_ROWS = 2**31 - 2**16  # Steps times batch rows. A row's index is 32 bits, with room for a ragged last tile.
@@ -92,7 +91,7 @@ def step_is_faster(rows: int, features: int, hidden: int) -> bool:
 
 def transposing_pays(dtype: Any, steps: int, features: int, hidden: int) -> bool:
     """Whether to transpose the inputs of a weight gradient. TF32 matmuls are slow if both operands lie row by row."""
-    return dtype == "float32" and steps > 1 and min(features, hidden) >= TRANSPOSE_FROM
+    return dtype == "float32" and steps > 1 and min(features, hidden) >= 384
 
 
 def step_config(hidden: int, sets: int, rows: int) -> StepConfig:

@@ -16,7 +16,7 @@ from jaxgru._cells import Tiles
 from jaxgru._mosaic import pointwise, ptx, scaling
 from jaxgru._mosaic.layout import Layout
 from jaxgru._mosaic.memory import Place, Shared, Table, divide, launch, load_all, store_all, tables
-from jaxgru._problem import Gradients, Inputs, Mask, Outputs, Pre, Record, Spec, Weights
+from jaxgru._problem import Gradients, Inputs, Mask, Outputs, Pre, Record, Spec, Weights, join
 
 VECTOR, UNROLL = 4, 8
 
@@ -139,13 +139,14 @@ def backward(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Outputs]) -> Gra
     layout = Layout.of(dys, not spec.reverse)
 
     def body(step: _Step, given: Any, loop: Any) -> Tiles:
-        (directs, dinitials, dbiases), pre = loop
-        direct, dinitial, dbias = (load_all(part, step.row) for part in loop[0])
+        (directs, dinitials), pre = loop
+        restarted = step.row._replace(count=jnp.where(False if reset is None else step.mask.reset, step.row.count, 0))
+        direct, dinitial = load_all(directs, step.row), load_all(dinitials, restarted)
         dstate, dinitial = _masking.unrestart(direct, step.product[0], dinitial, step.mask.reset)
         direct, dpre = pointwise.retreat(spec, load_all((given, pre), step.now), dstate, step.mask.valid)
         store_all(pre, step.now, dpre)
-        dbias = tuple(total + d for total, d in zip(dbias, dpre, strict=True))
-        store_all((directs, dinitials, dbiases), step.row, (*direct, *dinitial, *dbias))
+        store_all(directs, step.row, direct)
+        store_all(dinitials, restarted, dinitial)
         return cell.recurrent(dpre)
 
     earlier, last = None, None
@@ -153,9 +154,7 @@ def backward(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Outputs]) -> Gra
         first_step, shift = (-1, -1) if layout.descending else (0, 1)
         rolled = jnp.roll(reset, shift, axis=2)
         earlier, last = rolled.at[:, :, first_step].set(False), rolled[:, :, first_step]
-    dbias = jnp.zeros((*dcarry[0].shape[:-1], (cell.gates + cell.apart) * w_hh.shape[1]), jnp.float32)
-    loop = (dcarry, tuple(map(jnp.zeros_like, dcarry)), dbias), kept.pre
-    dh, ((direct, dinitial, dbias), dpre) = _sweep(
-        spec, w_hh, layout, body, None, (dys, kept.states), loop, Mask(earlier, valid)
-    )
+    loop = (dcarry, tuple(map(jnp.zeros_like, dcarry))), kept.pre
+    dh, ((direct, dinitial), dpre) = _sweep(spec, w_hh, layout, body, None, (dys, kept.states), loop, Mask(earlier, valid))
+    dbias = join(tuple(part.sum(2, dtype=jnp.float32) for part in dpre if part is not None))
     return Gradients(*_masking.unrestart(direct, dh.reshape(direct[0].shape), dinitial, last), dbias, dpre)
