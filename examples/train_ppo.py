@@ -235,7 +235,9 @@ def main() -> None:
     print(f"Largest gap between acting and replayed log-probabilities: {history.gap:.1e}")
 
     figure = Figure(figsize=(6, 3.5), layout="constrained")
-    axes = figure.add_subplot(title=f"{config.env}, memory: {config.memory}", xlabel="environment steps", ylabel="return")
+    axes = figure.add_subplot(
+        title=f"{config.env}, memory: {config.memory}", xlabel="environment steps", ylabel="return"
+    )
     axes.plot(history.steps, history.returns)
     figure.savefig(plot)
     print(f"Learning curve: {plot}")

@@ -1,4 +1,4 @@
-"""The hand-written derivative of a layer, for `"xla"` and `"pallas"` alike.
+"""The hand-written derivative of a layer, for `"pallas"`, and for `"xla"` on an accelerator.
 
 The rule is stated as a linear map, in two parts. Plain matmuls take the tangents of the inputs and weights to those of
 the pre-activations, and the `tangent` sweep takes these through time. For reverse mode JAX transposes both: the sweep's

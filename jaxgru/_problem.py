@@ -24,6 +24,7 @@ class Spec:
     reverse: bool = False
     fast_activations: bool = False
     named: bool = False  # The caller chose the implementation, so nothing may stand in for it.
+    on_cpu: bool = False  # As far as tracing can tell. It changes the form of the scan, not what it computes.
 
     @property
     def activations(self) -> Activations:

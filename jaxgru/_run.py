@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgru import _autodiff, _checks, _dispatch, _scan, _sharding
+from jaxgru import _autodiff, _checks, _dispatch, _scan, _sharding, _stepwise
 from jaxgru._cells import Tiles
 from jaxgru._problem import Inputs, Mask, Outputs, Spec, Weights
 
@@ -73,7 +73,8 @@ def prepare(
     wide = promoted(dtype, carry, jnp.dtype("float32"))
     choice = _dispatch.choose(implementation, xs, steps, hidden, wide, precision)
     switches = _checks.switch("reverse", reverse), _checks.switch("fast_activations", fast_activations)
-    spec = Spec(cell, choice.implementation, precision, *switches, named=implementation is not None)
+    on_cpu = _dispatch.device_for(xs).platform == "cpu"
+    spec = Spec(cell, choice.implementation, precision, *switches, named=implementation is not None, on_cpu=on_cpu)
     plan = Plan(spec, time_axis, _checks.switch("remat", remat), dtype, wide)
     return plan, Arguments(params, carry, xs, reset, lengths), choice
 
@@ -147,7 +148,7 @@ def _in_callers_layout(plan: Plan, arguments: Arguments) -> Outputs:
 def _solve(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:
     if spec.implementation == "reference" or 0 in inputs.xs.shape[:2]:
         return _scan.forward(spec, weights, inputs)
-    return _autodiff.layer(spec, weights, inputs)
+    return (_stepwise if spec.on_cpu else _autodiff).layer(spec, weights, inputs)
 
 
 def _in_chunks(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:

@@ -89,7 +89,9 @@ def lower_split(
 
 def unvarying(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
     """Pallas refuses arrays that vary over manual axes. At lowering, that is only a note in their types."""
-    ins, outs = ([a.update(manual_axis_type=ManualAxisType()) for a in avals] for avals in (ctx.avals_in, ctx.avals_out))
+    ins, outs = (
+        [a.update(manual_axis_type=ManualAxisType()) for a in avals] for avals in (ctx.avals_in, ctx.avals_out)
+    )
     return ctx.replace(avals_in=ins, avals_out=outs)
 
 

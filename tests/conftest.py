@@ -14,8 +14,12 @@ def cell(request):
     return request.param
 
 
-@pytest.fixture(params=["reference", "xla", pytest.param("pallas", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["reference", "xla", "gpu-scan", pytest.param("pallas", marks=pytest.mark.gpu)])
 def implementation(request):
+    """A default call that is traced for a GPU and compiled for a CPU takes the form of `"xla"` that GPUs run."""
+    if request.param == "gpu-scan":
+        request.getfixturevalue("hopper")
+        return None
     return request.param
 
 

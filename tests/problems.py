@@ -46,13 +46,17 @@ def draw(cell, steps=6, rows=4, features=3, hidden=5, *, dtype=np.float32, seed=
         return (scale * rng.standard_normal(shape, np.float32)).astype(dtype)
 
     def state():
-        return normal(rows, hidden, scale=0.5) if states == 1 else (normal(rows, hidden), normal(rows, hidden, scale=0.5))
+        return (
+            normal(rows, hidden, scale=0.5) if states == 1 else (normal(rows, hidden), normal(rows, hidden, scale=0.5))
+        )
 
     weights = normal(features, columns, scale=max(features, 1) ** -0.5), normal(hidden, columns, scale=hidden**-0.5)
     params = cell.params(*weights, *(normal(n, scale=0.5) for n in (columns, columns, *[hidden] * states)))
     lengths = np.where(np.arange(rows) == 0, steps, rng.integers(0, steps + 1, rows)).astype(np.int32)
     reset = rng.random((steps, rows)) < reset_rate
-    return Problem(params, state(), normal(steps, rows, features), reset, lengths, (state(), normal(steps, rows, hidden)))
+    return Problem(
+        params, state(), normal(steps, rows, features), reset, lengths, (state(), normal(steps, rows, hidden))
+    )
 
 
 def stack(trees):

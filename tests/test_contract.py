@@ -51,7 +51,7 @@ def test_16_bits(cell, check, dtype):
     assert {x.dtype for x in jax.tree.leaves(got)} == {np.dtype(dtype)}
 
 
-@pytest.mark.parametrize("implementation", ["reference", "xla"])
+@pytest.mark.parametrize("implementation", ["reference", "xla", "gpu-scan"], indirect=True)
 @pytest.mark.parametrize("shape", [(6, 4, 3, 5), (3, 8, 4, 4), (2, 1, 1, 1), (5, 2, 8, 3)])
 def test_float64(cell, check, shape, x64):
     got = check(draw(cell, *shape, dtype=np.float64, seed=sum(shape)))
@@ -192,7 +192,8 @@ def test_the_running_state_is_wider_than_16_bits(cell, implementation):
     assert_close(cell.layer(*problem[:3], implementation=implementation), oracle.run(*problem[:3]), 1e-2)
 
 
-def test_an_unwanted_gradient_costs_no_matmul(cell):
+@pytest.mark.parametrize("implementation", ["xla", "gpu-scan"], indirect=True)
+def test_an_unwanted_gradient_costs_no_matmul(cell, implementation):
     def operations(*wanted):
         def loss(params, xs, chosen):
             given = params._asdict() | {"xs": xs} | chosen
@@ -208,4 +209,6 @@ def test_an_unwanted_gradient_costs_no_matmul(cell):
 
 def test_calls_outside_jit(cell, implementation):
     problem = draw(cell)
-    assert_close(pull_back(cell.layer, problem, implementation=implementation), expected(problem), tolerance(implementation))
+    assert_close(
+        pull_back(cell.layer, problem, implementation=implementation), expected(problem), tolerance(implementation)
+    )

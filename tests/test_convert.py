@@ -79,7 +79,9 @@ def test_onnx(cell, features):
 
     def run(weights):
         *inputs, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "XWRBY")
-        graph = onnx.helper.make_graph([onnx.helper.make_node(cell.name, "XWRB", "Y", **attributes)], "rnn", inputs, [y])
+        graph = onnx.helper.make_graph(
+            [onnx.helper.make_node(cell.name, "XWRB", "Y", **attributes)], "rnn", inputs, [y]
+        )
         model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 14)], ir_version=8)
         return runtime.InferenceSession(model.SerializeToString()).run(None, {"X": xs} | weights)[0]
 
@@ -128,7 +130,10 @@ def without(mapping, key):
     [
         (lambda: convert.from_torch(without(convert.to_torch(G), "bias_hh_l0")), r"missing \['bias_hh_l0'\]"),
         (lambda: convert.from_torch(convert.to_torch(G), layer=1), "missing weight_ih_l1"),
-        (lambda: convert.from_torch(convert.to_torch(G) | {"weight_ih_l0": G.w_ih}), r"weight_ih_l0 must have shape \(15,"),
+        (
+            lambda: convert.from_torch(convert.to_torch(G) | {"weight_ih_l0": G.w_ih}),
+            r"weight_ih_l0 must have shape \(15,",
+        ),
         (lambda: convert.from_flax(without(convert.to_flax(G), "hz")), r"missing \['hz'\]"),
         (lambda: convert.from_flax(convert.to_flax(G) | {"norm": {}}), r"\['norm'\], which would be dropped"),
         (lambda: convert.from_keras(convert.to_keras(G) * 2), "each half of a Bidirectional"),

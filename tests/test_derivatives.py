@@ -10,10 +10,6 @@ from jax import lax
 from tests.problems import GRU, LSTM, assert_close, draw, in_float64, pull_back, stack, stepwise, tolerance
 
 
-# Past the first order, "xla" and "pallas" share every rule, so the slower tests take only the path with more of them.
-kernel_rules = pytest.mark.parametrize("fast", ["stand-in", pytest.param("pallas", marks=pytest.mark.gpu)], indirect=True)
-
-
 def dot(a, b):
     return sum(jnp.vdot(x, y) for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True))
 
@@ -85,27 +81,22 @@ def test_sequences(derivative, cell, fast):
     [(jacfwd, LSTM), (grad_of_jvp, LSTM), (hessian, GRU), (third_order, GRU), (transposed_pullback, GRU)],
     ids=lambda x: getattr(x, "name", None),
 )
-@kernel_rules
 def test_rarer_derivatives(derivative, cell, fast):
     check(derivative, cell, cell.layer, fast)
 
 
-@kernel_rules
 def test_a_gradient_through_updates(fast):
     check(maml_in_a_checkpointed_scan, GRU, GRU.layer, fast)
 
 
-@kernel_rules
 def test_steps_in_a_scan(cell, fast):
     check(grad_of_grad, cell, stepwise(cell), fast, absent=["lengths"])
 
 
-@kernel_rules
 def test_with_the_other_options(fast):
     check(hessian_vector_product, GRU, partial(GRU.layer, reverse=True), fast, remat=True, fast_activations=True)
 
 
-@kernel_rules
 def test_weight_gradients_from_transposed_inputs(cell, fast):
     """Wide layers take another form of matmul, which must batch and differentiate like the first."""
 
@@ -113,7 +104,10 @@ def test_weight_gradients_from_transposed_inputs(cell, fast):
         gradient = lambda p: pull_back(cell.layer, p, implementation=implementation)[1][0]  # noqa: E731
         return jax.jvp(lambda xs: jax.vmap(gradient)(problem._replace(xs=xs)), (problem.xs,), (problem.xs,))
 
-    run, problem = jax.jit(run, static_argnames="implementation"), stack([draw(cell, 3, 2, 384, 384, seed=s) for s in (0, 1)])
+    run, problem = (
+        jax.jit(run, static_argnames="implementation"),
+        stack([draw(cell, 3, 2, 384, 384, seed=s) for s in (0, 1)]),
+    )
     assert_close(run(problem, implementation=fast), in_float64(run, problem), 3 * tolerance(fast))
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import jaxgru
 from jaxgru import _dispatch
-from tests.problems import GRU, assert_equal, draw, solve
+from tests.problems import GRU, assert_close, draw, expected, solve
 
 
 def shapes(steps=8, rows=4, hidden=16, dtype=np.float32):
@@ -65,7 +65,7 @@ def test_vmap_past_the_limit_of_rows(launches):
 
 def test_a_call_traced_for_a_gpu_and_compiled_for_a_cpu(hopper):
     jax.clear_caches()
-    assert_equal(solve(GRU.layer, draw(GRU)), solve(GRU.layer, draw(GRU), implementation="xla"))
+    assert_close(solve(GRU.layer, draw(GRU)), expected(draw(GRU)), 1e-5)
     with pytest.raises(ValueError, match="compiled for cpu"):
         solve(GRU.layer, draw(GRU), implementation="pallas")
 

@@ -44,7 +44,9 @@ def test_donated_buffers(cell, fast):
     on_device, run = jax.device_put(problem), partial(pull_back, cell.layer, implementation=fast)
     assert_close(run(on_device), expected(problem), tolerance(fast))
     assert_close(on_device, problem, 0)
-    donating = jax.jit(lambda *args: run(problem._replace(params=args[0], carry=args[1], xs=args[2])), donate_argnums=(0, 1, 2))
+    donating = jax.jit(
+        lambda *args: run(problem._replace(params=args[0], carry=args[1], xs=args[2])), donate_argnums=(0, 1, 2)
+    )
     assert_close(donating(*on_device[:3]), expected(problem), tolerance(fast))
     assert on_device.xs.is_deleted()
 

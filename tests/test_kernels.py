@@ -9,7 +9,7 @@ import pytest
 
 import jaxgru
 from tests import oracle
-from tests.problems import GRU, assert_close, assert_equal, draw, in_float64, solve, tolerance
+from tests.problems import GRU, assert_close, draw, expected, in_float64, solve, tolerance
 from tests.test_lowering import name, step_shapes, sweep_shapes
 
 pytestmark = pytest.mark.gpu
@@ -66,7 +66,9 @@ def test_highest_precision_is_true_float32(cell):
     assert_close(solve(cell.layer, problem, precision="highest"), in_float64(partial(solve, cell.layer), problem), 1e-5)
 
 
-@pytest.mark.parametrize("shape", [(33, 21, 8, 100), (17, 300, 8, 256), (9, 50, 8, 512), (1, 70, 40, 100), (5, 9, 8, 600)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(33, 21, 8, 100), (17, 300, 8, 256), (9, 50, 8, 512), (1, 70, 40, 100), (5, 9, 8, 600)], ids=str
+)
 def test_repeats_give_the_same_bits(cell, shape):
     run, problem = partial(solve, cell.layer, implementation="pallas"), jax.device_put(draw(cell, *shape))
     first = [np.asarray(x).tobytes() for x in jax.tree.leaves(run(problem))]
@@ -120,6 +122,6 @@ def test_buffers_past_two_to_the_31_elements():
 def test_arrays_on_the_cpu_take_the_scan():
     problem = jax.device_put(draw(GRU), jax.devices("cpu")[0])
     assert jaxgru.explain(problem.params, problem.xs).implementation == "xla"
-    assert_equal(solve(GRU.layer, problem), solve(GRU.layer, problem, implementation="xla"))
+    assert_close(solve(GRU.layer, problem), expected(draw(GRU)), 1e-5)
     with pytest.raises(ValueError, match="compiled for cpu"):
         solve(GRU.layer, problem, implementation="pallas")

@@ -52,7 +52,9 @@ def test_errors(wrong, message):
 
 
 def names_and_shapes(tree):
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): x.shape for path, x in jax.tree.leaves_with_path(tree)}
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): x.shape for path, x in jax.tree.leaves_with_path(tree)
+    }
 
 
 # Saved checkpoints depend on these. A change to one needs a migration.

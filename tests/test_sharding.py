@@ -82,7 +82,10 @@ def test_a_mesh_with_a_second_axis(launches, kinds):
 
 
 def test_a_batch_that_is_split_inside_jit(launches):
-    problem, mesh = draw(GRU, rows=8), jax.make_mesh((2, 2), ("model", "data"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+    problem, mesh = (
+        draw(GRU, rows=8),
+        jax.make_mesh((2, 2), ("model", "data"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")),
+    )
     shardings = jax.tree.map(partial(NamedSharding, mesh), SPECS)
     got = run_compiled(lambda problem: pull_back(GRU.layer, lax.with_sharding_constraint(problem, shardings)), problem)
     assert_close(got, expected(problem), 1e-5)

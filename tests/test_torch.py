@@ -29,7 +29,9 @@ def test_values_and_gradients(cell, implementation, features, options, packed, x
     outputs = [*(finals[::-1] if len(states) == 2 else [finals]), ys]
     cotangents = [torch.randn_like(y) for y in outputs]
     grads = torch.autograd.grad(outputs, [*theirs.parameters(), *inputs], cotangents)
-    inputs, outputs, cotangents, grads = ([x.detach().numpy() for x in xs] for xs in (inputs, outputs, cotangents, grads))
+    inputs, outputs, cotangents, grads = (
+        [x.detach().numpy() for x in xs] for xs in (inputs, outputs, cotangents, grads)
+    )
 
     def run(module, xs, *states):
         states = tuple(s[0] if count == 1 else s for s in states)

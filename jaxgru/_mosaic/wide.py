@@ -155,6 +155,8 @@ def backward(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Outputs]) -> Gra
         rolled = jnp.roll(reset, shift, axis=2)
         earlier, last = rolled.at[:, :, first_step].set(False), rolled[:, :, first_step]
     loop = (dcarry, tuple(map(jnp.zeros_like, dcarry))), kept.pre
-    dh, ((direct, dinitial), dpre) = _sweep(spec, w_hh, layout, body, None, (dys, kept.states), loop, Mask(earlier, valid))
+    dh, ((direct, dinitial), dpre) = _sweep(
+        spec, w_hh, layout, body, None, (dys, kept.states), loop, Mask(earlier, valid)
+    )
     dbias = join(tuple(part.sum(2, dtype=jnp.float32) for part in dpre if part is not None))
     return Gradients(*_masking.unrestart(direct, dh.reshape(direct[0].shape), dinitial, last), dbias, dpre)
