@@ -1,4 +1,4 @@
-"""`"xla"` on a CPU: one scan whose steps hold all the matmuls, with the explicit gradient equations as their derivative.
+"""`"xla"` on a CPU: one scan whose steps hold all the matmuls, and whose derivative is the explicit equations.
 
 An accelerator wants few large matmuls, which `_autodiff` gives it. A CPU wants its data in cache, and pays for every
 page of a buffer that spans all of time.

@@ -88,9 +88,13 @@ def test_on_a_mesh(hopper, how, steps, hidden):
 @pytest.mark.parametrize(("steps", "hidden"), [(1, 6), (3, 6), (3, 514)])
 def test_strict_modes(hopper, steps, hidden):
     problem = draw(LSTM, steps, hidden=hidden, dtype=jnp.bfloat16)
-    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        with jax.checking_leaks():
-            assert training(LSTM, problem).count(LAUNCH) == 2
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.checking_leaks(),
+    ):
+        assert training(LSTM, problem).count(LAUNCH) == 2
 
 
 def test_the_program_does_not_grow_with_time(hopper):

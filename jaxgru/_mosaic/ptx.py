@@ -144,7 +144,8 @@ def fetch(span: Span, n: int, address: Array, offset: int) -> None:
     def code(to: list[str], *place: list[str]) -> str:
         def access(_: list[str], byte: int) -> str:
             source = f"[at+{_start(span) + byte}], {span.piece}, size"
-            return f"selp.u32 size, {span.piece}, 0, p; cp.async.{cache}.shared.global [{to[0]}+{offset + byte}], {source};"
+            copy = f"cp.async.{cache}.shared.global [{to[0]}+{offset + byte}], {source};"
+            return f"selp.u32 size, {span.piece}, 0, p; {copy}"
 
         return ".reg .u32 size; " + _pieces(span, place, [""] * (n * span.ref.dtype.itemsize // 4), access)
 

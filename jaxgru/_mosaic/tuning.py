@@ -75,7 +75,7 @@ def sweep_config(cell: Cell, hidden: int, sets: int, rows: int) -> SweepConfig:
     else:
         wide_blocks = -(-hidden // 128)
         warps, shapes = 8, [(2 * wide_blocks, 64)] + [(wide_blocks, 128)] * (cell.gates * wide_blocks <= 6)
-    for blocks, units in shapes:
+    for blocks, units in shapes:  # noqa: B007 (the first that fits, or else the last)
         # A tile that is nearly full gains less from its idle warps than it pays for the branch around them.
         fitting = [tall for tall in (*range(1, min(warps, 6)), warps) if sets * -(-rows // tall) <= _CLUSTERS[blocks]]
         if fitting:
