@@ -16,7 +16,8 @@ def prepare(shape: Shape, contender: str) -> Prepared:
     """Its `time()` trains on MemoryChain, and gives the median milliseconds of an update."""
     memory = shape.cell if contender == "jaxgru" else contender
     config = train_ppo.Config("memory-chain", memory, shape.hidden, shape.batch, shape.steps, UPDATES)
-    ppo, figures = train_ppo.PPO(config), {}
+    ppo = train_ppo.PPO(config)
+    figures: dict[str, float] = {}
     first = jax.jit(jax.vmap(ppo.start))(jax.random.split(jax.random.key(0), shape.seeds or 1))
     update = jax.jit(jax.vmap(ppo.update)).lower(first).compile()
     actor = first[0], first[1], first[3]

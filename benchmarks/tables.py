@@ -28,10 +28,11 @@ def speedup(row: Row, peers: Sequence[str] = PEERS, of: str = "jaxgru") -> float
 
 def everything(rows: list[Row]) -> str:
     formats = {"ms": ".3f", "error": ".1e", "temporary_mib": ".1f", "compile_s": ".1f"}
-    lines = [
-        [label(row), name, *(format(figures[key], spec) if key in figures else "" for key, spec in formats.items())]
-        + [f"{speedup(row, of=name):.2f}×" if name not in PEERS and set(PEERS) & set(row["contenders"]) else ""]
-        for row in rows
-        for name, figures in row["contenders"].items()
-    ]
+
+    def line(row: Row, name: str, figures: dict[str, float]) -> list[str]:
+        ratio = f"{speedup(row, of=name):.2f}×" if name not in PEERS and set(PEERS) & set(row["contenders"]) else ""
+        cells = (format(figures[key], spec) if key in figures else "" for key, spec in formats.items())
+        return [label(row), name, *cells, ratio]
+
+    lines = [line(row, *contender) for row in rows for contender in row["contenders"].items()]
     return markdown(["Shape", "Contender", "ms", "Error", "Temporary MiB", "Compile s", "vs best peer"], lines)

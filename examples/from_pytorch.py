@@ -22,6 +22,7 @@ def main() -> None:
     theirs = torch.nn.GRU(10, 32)
 
     params = jaxgru.convert.from_torch(theirs.state_dict())
+    assert isinstance(params, jaxgru.GRUParams)  # The shapes decide between a GRU and an LSTM.
     state = first = jaxgru.init_rollout(params, envs)
     ys = np.empty((args.steps, envs, 32), np.float32)
     for t in range(args.steps):

@@ -67,7 +67,7 @@ def switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def batch_shape(shape: Any) -> Shape:
+def batch_shape(shape: Any) -> tuple[Any, ...]:
     sizes = shape if isinstance(shape, tuple | list) else (shape,)
     return tuple(n if jax.export.is_symbolic_dim(n) else check_count("A size in batch_shape", n, 0) for n in sizes)
 

@@ -121,9 +121,7 @@ def field_initializers(
     wide = jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32  # QR has no 16-bit form.
 
     def by_gate(init: Initializer, *shape: int) -> Callable[[Array], Array]:
-        return lambda key: jnp.concatenate([init(k, shape, wide) for k in jax.random.split(key, gates)], -1).astype(
-            dtype
-        )
+        return lambda key: jnp.hstack([init(k, shape, wide) for k in jax.random.split(key, gates)]).astype(dtype)
 
     fields = {} if in_features is None else {"w_ih": by_gate(w_ih, in_features, hidden)}
     fields["w_hh"] = by_gate(w_hh, hidden, hidden)

@@ -74,7 +74,9 @@ class Sweep:
         operands, tree = jax.tree.flatten((weights, rows))
         results, result_tree = jax.tree.flatten(jax.eval_shape(partial(self.scan, spec), weights, rows))
         shapes = tuple(jax.ShapeDtypeStruct(r.shape, r.dtype) for r in results)
-        return result_tree.unflatten(self.primitive.bind(*operands, call=_Call(spec, tree, result_tree, shapes)))
+        return jax.tree.unflatten(
+            result_tree, self.primitive.bind(*operands, call=_Call(spec, tree, result_tree, shapes))
+        )
 
     def _jvp(self, primals: Sequence[Array], tangents: Sequence[Any], *, call: _Call) -> Any:
         return jax.jvp(call.flat(self.scan), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
@@ -89,7 +91,7 @@ class Sweep:
         results = self.primitive.bind(*operands, call=replace(call, axes=(own_weights, *call.axes)))
         return results, [0] * len(results)
 
-    def _lower(self, platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, call: _Call) -> Any:
+    def _lower(self, platform: str | None, ctx: _sharding.Context, *operands: Any, call: _Call) -> Any:
         if self.kernel and call.spec.implementation == "pallas":
             obstacle = _late_obstacle(platform, ctx)
             if obstacle is None and _sharding.spans_devices(ctx):
@@ -108,7 +110,7 @@ class Sweep:
         shapes = tuple(jax.ShapeDtypeStruct(r.shape[len(call.axes) :], r.dtype) for r in results)
         return self.primitive.bind(*operands, call=replace(call, results=shapes))
 
-    def _is_large_step(self, ctx: mlir.LoweringRuleContext, call: _Call) -> bool:
+    def _is_large_step(self, ctx: _sharding.Context, call: _Call) -> bool:
         """Whether `vmap` has made a single step too large for the fused kernel to pay."""
         if self is backward:
             return False
@@ -144,7 +146,7 @@ def _abstract_eval(*operands: Any, call: _Call) -> list[Any]:
     return [result(shape) for shape in call.results]
 
 
-def _late_obstacle(platform: str | None, ctx: mlir.LoweringRuleContext) -> str | None:
+def _late_obstacle(platform: str | None, ctx: _sharding.Context) -> str | None:
     """What rules the kernels out and was not known when the call was traced."""
     if platform != KERNEL_PLATFORM:
         return f"it is compiled for {platform or 'another platform'}, and the kernels need a Hopper GPU"

@@ -28,7 +28,7 @@ def record(spec: Spec, weights: Weights, inputs: Inputs, unroll: int = 1) -> tup
     def gates(product: Array, bias: Array | None) -> Tiles:
         return split(product if bias is None else product + bias, width)
 
-    def step(state: Tiles, now: tuple[Array, Mask]) -> tuple[Tiles, tuple[Array, Tiles, Pre]]:
+    def step(state: Tiles, now: tuple[Array, Mask]) -> tuple[Tiles, Any]:
         gi, (reset, valid) = now
         state = _masking.restart(state, initial, reset)
         seen = _masking.blank(state, valid)

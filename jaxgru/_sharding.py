@@ -11,6 +11,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, ManualAxisType, NamedSharding
 
 Flat = Callable[..., list[Array]]
+Context = Any  # mlir.LoweringRuleContext, whose annotations do not say that its values have shapes
 
 
 def vary_together(tree: Any) -> Any:
@@ -37,7 +38,7 @@ def over_explicit_axes(run: Callable[..., Any], args: tuple[Any, ...], specs: Ca
         return jax.shard_map(run, in_specs=in_specs, out_specs=out_specs, axis_names=axes)(*args)
 
 
-def _mesh(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
+def _mesh(ctx: Context) -> AbstractMesh:
     """The mesh of the operation that is being lowered. If no type names it, one that has its axes as factors."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
@@ -54,7 +55,7 @@ def _split_by_xla(mesh: AbstractMesh) -> bool:
     return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
-def obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
+def obstacle(ctx: Context) -> str | None:
     """Why `lower_split` cannot split a kernel over the devices, if it cannot."""
     mesh = _mesh(ctx)
     if _split_by_xla(mesh) and not mesh.are_all_axes_auto:
@@ -64,14 +65,12 @@ def obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
     return None
 
 
-def spans_devices(ctx: mlir.LoweringRuleContext) -> bool:
+def spans_devices(ctx: Context) -> bool:
     mesh = _mesh(ctx)
     return _split_by_xla(mesh) or bool(mesh.explicit_axes)
 
 
-def lower_split(
-    run: Flat, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], axes: tuple[bool, ...], weight_count: int
-) -> Any:
+def lower_split(run: Flat, ctx: Context, operands: Sequence[Any], axes: tuple[bool, ...], weight_count: int) -> Any:
     """Lowers `run` on each device's own rows and vmapped `axes`. Given a bare kernel, XLA would gather them."""
     mesh = _mesh(ctx)
     if _split_by_xla(mesh):
@@ -87,7 +86,7 @@ def lower_split(
     return mlir.lower_fun(run)(unvarying(ctx), *operands)
 
 
-def unvarying(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+def unvarying(ctx: Context) -> Context:
     """Pallas refuses arrays that vary over manual axes. At lowering, that is only a note in their types."""
     ins, outs = (
         [a.update(manual_axis_type=ManualAxisType()) for a in avals] for avals in (ctx.avals_in, ctx.avals_out)
@@ -95,7 +94,7 @@ def unvarying(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
     return ctx.replace(avals_in=ins, avals_out=outs)
 
 
-def _partitioned(run: Flat, ctx: mlir.LoweringRuleContext, axes: tuple[bool, ...], weight_count: int) -> Flat:
+def _partitioned(run: Flat, ctx: Context, axes: tuple[bool, ...], weight_count: int) -> Flat:
     count, shapes = len(axes), [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]
 
     def factors(index: int) -> tuple[str, ...]:

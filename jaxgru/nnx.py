@@ -82,7 +82,7 @@ class _Layer(_Base):
         first, hidden = layers[0], sizes[0]
         options = {"param_dtype": _run.promoted(layers), "rngs": nnx.Rngs(0)} | options
         features = None if first.w_ih is None else first.w_ih.shape[0]
-        layout = {
+        layout: dict[str, Any] = {
             "num_layers": len(layers) // directions,
             "bidirectional": bidirectional,
             "projected_inputs": features is None,

@@ -82,7 +82,7 @@ class Emulator:
     def _global(self, span, n):
         per_piece, element = span.piece // span.ref.dtype.itemsize, np.arange(n)
         assert span.piece in (4, 8, 16)
-        live = self._running & (element // per_piece * per_piece < self._each(span.count))
+        live = self._running & (element // per_piece * per_piece < self._each(span.extent))
         rows, columns = self._each(span.row) + 0 * element, self._each(span.column) + span.offset + element
         assert (rows[live] >= 0).all()
         assert ((rows * span.ref.shape[1] + columns - element)[live] % per_piece == 0).all(), "misaligned"

@@ -24,7 +24,7 @@ def _flat(tree: Any) -> Any:
 
 def launch(body: Callable[..., None], inputs: Any, updated: Any, outputs: Any, scratch: Any, **grid: Any) -> Any:
     """`ptx.launch` for arrays of any rank, which the body sees as 2-D."""
-    results = ptx.launch(body, *_flat((inputs, updated, outputs)), scratch, **grid)
+    results = ptx.launch(body, _flat(inputs), _flat(updated), _flat(outputs), scratch, **grid)
     return jax.tree.map(lambda x, like: x.reshape(like.shape), results, (updated, outputs))
 
 
@@ -34,11 +34,11 @@ def divide(x: Array, n: int) -> tuple[Array, Array]:
 
 
 class Place(NamedTuple):
-    """A thread's values in each tile of a table's row. Only the first `count` exist, which may be none."""
+    """A thread's values in each tile of a table's row. Only the first `extent` exist, which may be none."""
 
     row: Array
     column: Array
-    count: Array
+    extent: Array
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Table:
     def span(self, place: Place, tile: int = 0) -> ptx.Span:
         piece = math.gcd(self.width, self.n) * self.ref.dtype.itemsize
         offset = tile * self.width + (self.columns.start if self.columns else 0)
-        return ptx.Span(self.ref, place.row, place.column, offset, place.count, piece)
+        return ptx.Span(self.ref, place.row, place.column, offset, place.extent, piece)
 
     def load(self, place: Place) -> Tiles:
         return tuple(ptx.load_global(self.span(place, i), self.n).astype(jnp.float32) for i in range(self.tiles))

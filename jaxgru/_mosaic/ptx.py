@@ -21,7 +21,7 @@ from jaxlib.mlir.dialects import llvm, vector
 
 WARPGROUP = 128
 # From jax 0.12 on, inline code may take a kernel's input only if it says that it does not write to it.
-_READ_ONLY = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))
+_READ_ONLY = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))  # type: ignore[arg-type]
 
 
 class Thread(NamedTuple):
@@ -34,13 +34,13 @@ class Thread(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Up to `count` adjacent values of a 2-D global array, from `[row, column + offset]`, in `piece`-byte accesses."""
+    """Up to `extent` adjacent values of a 2-D global array, from `[row, column + offset]`, in `piece`-byte accesses."""
 
     ref: Any
     row: Array
     column: Array
     offset: int
-    count: Array
+    extent: Array
     piece: int
 
 
@@ -119,7 +119,7 @@ def unpack(x: Array) -> list[Array]:
     )
 
 
-# Global memory. Values past a span's count read as zero and are not written.
+# Global memory. Values past a span's extent read as zero and are not written.
 
 
 def load_global(span: Span, n: int) -> Array:
@@ -163,7 +163,7 @@ def await_fetches(pending: int) -> None:
 
 
 def _place(span: Span) -> tuple[Any, ...]:
-    return span.ref, span.row, span.column, span.count
+    return span.ref, span.row, span.column, span.extent
 
 
 def _start(span: Span) -> int:

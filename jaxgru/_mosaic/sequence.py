@@ -79,7 +79,7 @@ class _Share:
 
     def _request(self, step: Array) -> None:
         place, stage = self.at(jnp.minimum(step, self._layout.steps - 1)), self._stage(step)
-        place = place._replace(count=jnp.where(step < self._layout.steps, place.count, 0))
+        place = place._replace(extent=jnp.where(step < self._layout.steps, place.extent, 0))
         self._inputs.request(stage, place)
         self._flags.request(stage, pointwise.flags_at(place))
         ptx.commit_fetches()
@@ -96,7 +96,7 @@ class _Share:
         return self._inputs.read(self._stage(step))
 
     def mask(self, step: Array) -> Mask:
-        return self._mask_tree.unflatten([flag != 0 for flag in self._flags.read(self._stage(step))])
+        return jax.tree.unflatten(self._mask_tree, [flag != 0 for flag in self._flags.read(self._stage(step))])
 
     def sweep(self, body: Callable[[Array, Any], Any], start: Any) -> Any:
         """Runs `body(step, state) -> state` over time."""
@@ -137,10 +137,8 @@ def forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> tuple[O
 
     sweep = _Sweep(spec, weights.w_hh, xs, backward=False, streams=lambda given, gates: gates if keep else given[2])
     gi = jax.vmap(spec.project)(xs, weights.w_ih)
-    given, written = (
-        (pointwise.without_matrices(weights), carry, None if keep else gi),
-        pointwise.forward_results(spec, inputs, keep),
-    )
+    given = pointwise.without_matrices(weights), carry, None if keep else gi
+    written = pointwise.forward_results(spec, inputs, keep)
     gates, (results, states, apart) = sweep(body, given, gi if keep else None, written, mask)
     return results, Record(states, Pre(gates, apart)) if keep else None
 

@@ -80,7 +80,8 @@ def _side_by_side(inputs: Inputs) -> tuple[Array, Any]:
     parts = [x.astype(jnp.float32).reshape(-1, x.shape[-1]) for x in leaves]
     parts = [jnp.pad(x, [(0, 0), (0, -x.shape[1] % VECTOR)]) for x in parts]
     starts = itertools.accumulate((x.shape[1] for x in parts), initial=0)
-    return join(tuple(parts)), tree.unflatten(range(i, i + x.shape[-1]) for i, x in zip(starts, leaves, strict=False))
+    columns = [range(start, start + x.shape[-1]) for start, x in zip(starts, leaves, strict=False)]
+    return join(tuple(parts)), jax.tree.unflatten(tree, columns)
 
 
 def forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> tuple[Outputs, Record | None]:

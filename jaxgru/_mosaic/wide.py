@@ -76,7 +76,7 @@ def _sweep(
         ptx.sync_block()
         largest = ptx.warp_largest([board.moved(jnp.minimum(thread.lane, warps - 1)).load(1)])
         Table(operand_ref, width, VECTOR).store(padded, [tile * scaling.factors(largest)[0] for tile in operand])
-        scalar = scalar._replace(count=1 - column)
+        scalar = scalar._replace(extent=1 - column)
         store_all(tables((counter_ref, largest_ref), 1, 1), scalar, [step + 1, largest])
 
     @jax.jit  # One trace and one kernel for all the unrolled steps.
@@ -88,9 +88,9 @@ def _sweep(
         )
         name = f"jaxgru_{spec.cell.name.lower()}_wide_{'backward' if backward else 'forward'}"
         grid = {"clusters": layout.sets * layout.rows, "blocks": 1, "warps": warps}
-        return launch(kernel, inputs, updated, result, jax.ShapeDtypeStruct((warps,), jnp.float32), name=name, **grid)[
-            ::-1
-        ]
+        board = jax.ShapeDtypeStruct((warps,), jnp.float32)
+        updated, operand = launch(kernel, inputs, updated, result, board, name=name, **grid)
+        return operand, updated
 
     operand, largest = jnp.zeros((*rows, w.shape[2]), jnp.float16), jnp.zeros((*rows, 1), jnp.float32)
     if first is not None:
@@ -123,13 +123,10 @@ def forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> tuple[O
     fresh = None if h0 is None else jax.vmap(lambda h, w: spec.dot(h, w, jnp.float32))(h0, weights.w_hh)
     results, *rest = pointwise.forward_results(spec, inputs, keep)
     ys, states, apart = jax.tree.map(lambda s: lax.empty(s.shape, s.dtype), (results.ys, *rest))
-    given, loop = (
-        (pointwise.without_matrices(weights), fresh, None if keep else gi),
-        (carry, ys, states, Pre(gi if keep else None, apart)),
-    )  # type: ignore[arg-type]
-    _, (carry, ys, states, kept) = _sweep(
-        spec, weights.w_hh, Layout.of(xs, spec.reverse), body, carry[-1], given, loop, mask
-    )
+    given = pointwise.without_matrices(weights), fresh, None if keep else gi
+    loop = carry, ys, states, Pre(gi, apart) if keep else None
+    layout = Layout.of(xs, spec.reverse)
+    _, (carry, ys, states, kept) = _sweep(spec, weights.w_hh, layout, body, carry[-1], given, loop, mask)
     return Outputs(carry, ys), Record(states, kept) if keep else None
 
 
@@ -140,7 +137,9 @@ def backward(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Outputs]) -> Gra
 
     def body(step: _Step, given: Any, loop: Any) -> Tiles:
         (directs, dinitials), pre = loop
-        restarted = step.row._replace(count=jnp.where(False if reset is None else step.mask.reset, step.row.count, 0))
+        restarted = step.row._replace(
+            extent=jnp.where(False if step.mask.reset is None else step.mask.reset, step.row.extent, 0)
+        )
         direct, dinitial = load_all(directs, step.row), load_all(dinitials, restarted)
         dstate, dinitial = _masking.unrestart(direct, step.product[0], dinitial, step.mask.reset)
         direct, dpre = pointwise.retreat(spec, load_all((given, pre), step.now), dstate, step.mask.valid)

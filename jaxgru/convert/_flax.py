@@ -20,9 +20,8 @@ def _dense(tree: Any, name: str, kind: Any, shape: tuple[int | None, int]) -> tu
     layer = {key: x for key, x in layer.items() if x is not None} if isinstance(layer, Mapping) else layer
     check_keys(f"tree[{name!r}]", layer, ["kernel", "bias"] if name in _BIASED[kind] else ["kernel"], ["bias"])
     kernel = read(f"{name}/kernel", layer["kernel"], shape)
-    return kernel, read(f"{name}/bias", layer["bias"], shape[1:]) if "bias" in layer else jnp.zeros(
-        shape[1], kernel.dtype
-    )
+    bias = read(f"{name}/bias", layer["bias"], shape[1:]) if "bias" in layer else jnp.zeros(shape[1], kernel.dtype)
+    return kernel, bias
 
 
 def _kernel_shape(tree: Any, name: str) -> tuple[int, ...]:

@@ -68,10 +68,7 @@ def to_onnx(params: Params, reverse_params: Params | None = None) -> dict[str, n
         >>> {name: x.shape for name, x in jaxgru.convert.to_onnx(jaxgru.init_gru(jax.random.key(0), 5, 8)).items()}
         {'W': (1, 24, 5), 'R': (1, 24, 8), 'B': (1, 48)}
     """
-    directions, kind = (
-        [export(p, "ONNX") for p in ([params] if reverse_params is None else [params, reverse_params])],
-        type(params),
-    )
+    kind, directions = type(params), [export(p, "ONNX") for p in (params, reverse_params) if p is not None]
     first, *_, last = (jax.tree.map(np.shape, p) for p in directions * 2)
     if first != last:
         raise ValueError(f"reverse_params must have the shapes of params, {first}, but got {last}.")

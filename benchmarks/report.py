@@ -1,0 +1,162 @@
+"""Writes the tables and the chart in the docs from the JSON in `benchmarks/results`: `python -m benchmarks.report`."""
+
+import json
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.floors import floors_ms
+from benchmarks.problems import Shape
+from benchmarks.sections import PEERS
+from benchmarks.tables import Row, label, markdown, speedup
+
+ROOT = Path(__file__).parents[1]
+PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
+NAMES = {"jaxgru": "jaxgru", "flax": "Flax", "tuned": "Tuned scan", "torch": "cuDNN"}
+
+Column = tuple[str, Callable[[Row], str]]
+
+
+def runs() -> list[dict[str, Any]]:
+    return [json.loads(path.read_text()) for path in sorted((ROOT / "benchmarks/results").glob("*.json"))]
+
+
+def sections() -> dict[str, list[Row]]:
+    return {name: rows for run in runs() for name, rows in run["sections"].items()}
+
+
+def _figure(title: str, contender: str, key: str = "ms", spec: str = ".2f") -> Column:
+    return title, lambda row: format(row["contenders"][contender][key], spec)
+
+
+def _ratio(title: str, peers: Sequence[str] = PEERS, of: str = "jaxgru") -> Column:
+    return title, lambda row: f"{speedup(row, peers, of):.2f}×"
+
+
+def _share(title: str, key: str, of: str = "jaxgru", base: str = "flax") -> Column:
+    return title, lambda row: f"{row['contenders'][of][key] / row['contenders'][base][key]:.2f}×"
+
+
+def _table(rows: list[Row], *columns: Column) -> str:
+    header = ["Shape (T, B, H)", *(title for title, _ in columns)]
+    return markdown(header, ([label(row), *(cell(row) for _, cell in columns)] for row in rows))
+
+
+def _means(rows: list[Row]) -> str:
+    best, flax = (statistics.geometric_mean(speedup(row, peers) for row in rows) for peers in (PEERS, ["flax"]))
+    return f"Geometric mean: **{best:.1f}×** the best peer, and **{flax:.1f}×** Flax."
+
+
+def _race(rows: list[Row]) -> str:
+    times = (_figure(f"{title} ms", name, spec=".3f" if name == "jaxgru" else ".2f") for name, title in NAMES.items())
+    errors = _figure("Error", "jaxgru", "error", ".1e"), _figure("Flax's error", "flax", "error", ".1e")
+    return f"{_table(rows, *times, _ratio('vs best peer'), _ratio('vs Flax', ['flax']), *errors)}\n\n{_means(rows)}"
+
+
+def _floors(rows: list[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        floors, ms = floors_ms(Shape(*row["shape"])), row["contenders"]["jaxgru"]["ms"]
+        return [label(row), *(f"{t:.3f}" for t in (*floors.values(), ms)), f"{ms / max(floors.values()):.1f}×"]
+
+    return markdown(["Shape (T, B, H)", "Operations", "Bytes", "Chain", "jaxgru", "Over the floor"], map(line, rows))
+
+
+def _grid(rows: list[Row]) -> str:
+    cells = {tuple(row["shape"][2:4]): f"{speedup(row):.1f}×" for row in rows}
+    batches, widths = (sorted(set(sizes)) for sizes in zip(*cells, strict=True))
+    lines = ([f"H = {hidden}", *(cells[batch, hidden] for batch in batches)] for hidden in widths)
+    worst = max(row["contenders"]["jaxgru"]["error"] for row in rows)
+    return f"{markdown(['', *(f'B = {batch}' for batch in batches)], lines)}\n\nThe largest error is {worst:.1e}."
+
+
+def _per_step(title: str, contender: str) -> Column:
+    return title, lambda row: f"{1e3 * row['contenders'][contender]['ms'] / row['shape'][1]:.1f}"
+
+
+def _ppo(rows: list[Row]) -> str:
+    def line(row: Row, name: str, figures: dict[str, float]) -> list[str]:
+        shape = Shape(*row["shape"])
+        seeds, ms = shape.seeds or 1, figures["ms"]
+        rate, ratio = 1e3 * seeds * shape.steps * shape.batch / ms, speedup(row, ["flax"], name)
+        cells = f"{rate:,.0f}", f"{ratio:.1f}×", f"{ms:.1f}", f"{figures['acting_ms']:.1f}"
+        return [str(seeds), NAMES[name], *cells, f"{figures['final_return']:.3f}"]
+
+    header = ["Seeds", "Layer", "Steps a second", "vs Flax", "ms an update", "Of which acting", "Final return"]
+    return markdown(header, (line(row, *contender) for row in rows for contender in row["contenders"].items()))
+
+
+def blocks() -> dict[str, str]:
+    """The text for each `<!-- generated: name -->` block in the pages."""
+    s, ours, flax = sections(), _figure("jaxgru ms", "jaxgru", spec=".3f"), _figure("Flax ms", "flax")
+    error, flax_error = _figure("Error", "jaxgru", "error", ".1e"), _figure("Flax's error", "flax", "error", ".1e")
+    memory = [_figure(f"{NAMES[name]} MiB", name, "temporary_mib", ".0f") for name in ("jaxgru", "flax")]
+    compiling = [_figure(f"{NAMES[name]} compile s", name, "compile_s", ".1f") for name in ("jaxgru", "flax")]
+    peers = [_figure(f"{NAMES[name]} ms", name) for name in PEERS]
+    machines = [
+        [f"`{run['command']}`", run["device"], run["jax"], run["torch"], str(run["cudnn"] or "")] for run in runs()
+    ]
+    return {
+        "headline": _means(s["train"]),
+        "runs": markdown(["Command", "Device", "jax", "PyTorch", "cuDNN"], machines),
+        **{name: _race(s[name]) for name in ("train", "bfloat16", "forward")},
+        "floors": _floors(s["train"]),
+        "costs": _table(s["train"], *memory, _share("Ratio", "temporary_mib"), *compiling, _share("Ratio", "compile_s")),
+        "xla": _table(s["train"], _figure('`"xla"` ms', "xla"), peers[1], _ratio("vs tuned scan", ["tuned"], "xla")),
+        "act": _table(
+            s["act"],
+            *(_per_step(f"{title} µs a step", name) for name, title in list(NAMES.items())[:2]),
+            _ratio("vs Flax"),
+            error,
+        ),
+        "remat": _table(
+            s["remat"],
+            _figure("MiB", "remat", "temporary_mib", ".0f"),
+            _share("Of Flax's memory", "temporary_mib", "remat"),
+            _figure("ms", "remat"),
+            _share("Of the default's time", "ms", "remat", "jaxgru"),
+        ),
+        "accuracy": _table(s["accuracy"], error, flax_error),
+        "scaling": _table(s["scaling"], ours, memory[0], compiling[0]),
+        "grid": _grid(s["grid"]),
+        "ppo": _ppo(s["ppo"]),
+        "cpu": _table(s["cpu"], _figure("jaxgru ms", "jaxgru"), flax, _figure("PyTorch ms", "torch"), _ratio("vs Flax", ["flax"]), *memory),
+    }
+
+
+def filled(page: str) -> str:
+    text = blocks()
+    pattern = r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)"
+    return re.sub(pattern, lambda match: f"{match[1]}{text[match[2]]}\n{match[3]}", page, flags=re.DOTALL)
+
+
+def chart(axes: Any, rows: list[Row]) -> None:
+    """Each contender's time on each row, on a logarithmic scale."""
+    for (name, title), marker in zip(NAMES.items(), "osD^", strict=True):
+        axes.plot([row["contenders"][name]["ms"] for row in rows], range(len(rows)), marker, label=title)
+    for i, row in enumerate(rows):
+        place = row["contenders"]["jaxgru"]["ms"], i
+        axes.annotate(f"{speedup(row):.1f}×", place, (-7, 0), textcoords="offset points", ha="right", va="center")
+    axes.set_yticks(range(len(rows)), [str(Shape(*row["shape"])) for row in rows])
+    axes.set(xscale="log", xlabel="milliseconds (less is better); labels: speed-up over the best peer")
+    axes.set_xlim(left=axes.get_xlim()[0] / 2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
+
+
+def main() -> None:
+    from matplotlib.figure import Figure
+
+    for page in PAGES:
+        page.write_text(filled(page.read_text()))
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    figure.suptitle(f"Forward and backward pass in float32 at (T, B, H), {next(r for r in runs() if 'train' in r['sections'])['device']}")
+    chart(figure.add_subplot(), sections()["train"])
+    figure.savefig(ROOT / "docs/speed.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()
