@@ -30,6 +30,13 @@ def device(request):
     yield
 
 
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """Most CPU tests skip XLA's optimisations. Those of the arithmetic itself run the code that users get."""
+    as_users_do = request.node.get_closest_marker("gpu") or request.path.stem in ("test_contract", "test_torch")
+    jax.config.update("jax_disable_most_optimizations", not as_users_do)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, jaxgru=jaxgru, nn=nn, nnx=nnx)

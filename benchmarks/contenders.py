@@ -17,7 +17,6 @@ class Contender(NamedTuple):
 
     layer: Callable[[Any, Array, Array], Array]
     weights: Callable[[Any], Any] = lambda params: params
-    checked: bool = True
 
 
 def _is_gru(params: Any) -> bool:
@@ -86,13 +85,6 @@ def tuned_scan(params: Any, xs: Array, reset: Array, unroll: int = 8) -> Array:
     )[1]
 
 
-def empty_loop(params: Any, xs: Array, reset: Array) -> Array:
-    """What a scan costs when its step only reads its inputs and writes its output."""
-    return lax.scan(
-        lambda h, now: (jnp.where(now[1][:, None], 0, h) + now[0],) * 2, jnp.zeros_like(xs[0]), (xs, reset)
-    )[1]
-
-
 def contenders(mode: str) -> dict[str, Contender]:
     layer = ours_acting if mode == "act" else ours
     return {
@@ -101,7 +93,6 @@ def contenders(mode: str) -> dict[str, Contender]:
         "remat": Contender(partial(layer, remat=True)),
         "flax": Contender(flax_scan, flax_weights),
         "tuned": Contender(tuned_scan),
-        "empty": Contender(empty_loop, checked=False),
     }
 
 

@@ -102,7 +102,9 @@ def blocks() -> dict[str, str]:
         "runs": markdown(["Command", "Device", "jax", "PyTorch", "cuDNN"], machines),
         **{name: _race(s[name]) for name in ("train", "bfloat16", "forward")},
         "floors": _floors(s["train"]),
-        "costs": _table(s["train"], *memory, _share("Ratio", "temporary_mib"), *compiling, _share("Ratio", "compile_s")),
+        "costs": _table(
+            s["train"], *memory, _share("Ratio", "temporary_mib"), *compiling, _share("Ratio", "compile_s")
+        ),
         "xla": _table(s["train"], _figure('`"xla"` ms', "xla"), peers[1], _ratio("vs tuned scan", ["tuned"], "xla")),
         "act": _table(
             s["act"],
@@ -121,7 +123,14 @@ def blocks() -> dict[str, str]:
         "scaling": _table(s["scaling"], ours, memory[0], compiling[0]),
         "grid": _grid(s["grid"]),
         "ppo": _ppo(s["ppo"]),
-        "cpu": _table(s["cpu"], _figure("jaxgru ms", "jaxgru"), flax, _figure("PyTorch ms", "torch"), _ratio("vs Flax", ["flax"]), *memory),
+        "cpu": _table(
+            s["cpu"],
+            _figure("jaxgru ms", "jaxgru"),
+            flax,
+            _figure("PyTorch ms", "torch"),
+            _ratio("vs Flax", ["flax"]),
+            *memory,
+        ),
     }
 
 
@@ -153,7 +162,9 @@ def main() -> None:
     for page in PAGES:
         page.write_text(filled(page.read_text()))
     figure = Figure(figsize=(8, 4.2), layout="constrained")
-    figure.suptitle(f"Forward and backward pass in float32 at (T, B, H), {next(r for r in runs() if 'train' in r['sections'])['device']}")
+    figure.suptitle(
+        f"Forward and backward pass in float32 at (T, B, H), {next(r for r in runs() if 'train' in r['sections'])['device']}"
+    )
     chart(figure.add_subplot(), sections()["train"])
     figure.savefig(ROOT / "docs/speed.png", dpi=110)
 

@@ -27,8 +27,7 @@ def _prepare_one(case: Case, contender: Contender, data: Data, wanted: list[Any]
     got = list(compiled(*args))
     if case.mode == "train":
         got[1] = jax.jit(lambda params, grads: jax.vjp(contender.weights, params)[1](grads))(data.params, got[1])
-    if contender.checked:
-        figures["error"] = exact.error(jax.tree.leaves(got), wanted)
+    figures["error"] = exact.error(jax.tree.leaves(got), wanted)
     return Prepared(lambda: median_ms(lambda: compiled(*args)), figures)
 
 

@@ -32,7 +32,7 @@ SECTIONS = {
     "train": [Case(shape, ("jaxgru", *PEERS, "xla")) for shape in SUITE],
     "bfloat16": [Case(shape, dtype="bfloat16") for shape in SUITE],
     "forward": [Case(shape, mode="forward") for shape in SUITE],
-    "act": [Case(Shape("gru", 256, *size), ("jaxgru", "flax", "empty"), "act") for size in ((64, 128), (1024, 512))],
+    "act": [Case(Shape("gru", 256, *size), ("jaxgru", "flax"), "act") for size in ((64, 128), (1024, 512))],
     "remat": [Case(SUITE[row], ("jaxgru", "remat", "flax")) for row in (4, 8)],
     "accuracy": [Case(shape, ("jaxgru", "flax"), reset_rate=0, long_memory=True) for shape in _LONG]
     + [Case(_LONG[0], ("jaxgru", "flax"), reset_rate=0, long_memory=True, cotangent=c) for c in (1e-8, 1e4)]

@@ -26,7 +26,9 @@ def record(spec: Spec, weights: Weights, inputs: Inputs, unroll: int = 1) -> tup
     b_ih, b_hh, initial = jax.tree.map(lambda v: v[None], (weights.b_ih, weights.b_hh, weights.initial))
 
     def gates(product: Array, bias: Array | None) -> Tiles:
-        return split(product if bias is None else product + bias, width)
+        # Not `split`: jax 0.10.2 miscompiles its transpose at some tiny shapes on CPUs with AVX-512.
+        total = product if bias is None else product + bias
+        return tuple(total[:, gate * width : (gate + 1) * width] for gate in range(cell.gates))
 
     def step(state: Tiles, now: tuple[Array, Mask]) -> tuple[Tiles, Any]:
         gi, (reset, valid) = now

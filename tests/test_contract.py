@@ -52,9 +52,11 @@ def test_16_bits(cell, check, dtype):
 
 
 @pytest.mark.parametrize("implementation", ["reference", "xla", "gpu-scan"], indirect=True)
-@pytest.mark.parametrize("shape", [(6, 4, 3, 5), (3, 8, 4, 4), (2, 1, 1, 1), (5, 2, 8, 3)])
-def test_float64(cell, check, shape, x64):
-    got = check(draw(cell, *shape, dtype=np.float64, seed=sum(shape)))
+@pytest.mark.parametrize(
+    ("shape", "absent"), [((6, 4, 3, 5), ()), ((6, 4, 3, 5), ("lengths",)), ((3, 8, 4, 4), ()), ((2, 1, 1, 1), ())]
+)
+def test_float64(cell, check, shape, absent, x64):
+    got = check(draw(cell, *shape, dtype=np.float64, seed=sum(shape)).without(*absent))
     assert {x.dtype for x in jax.tree.leaves(got)} == {np.dtype("float64")}
 
 

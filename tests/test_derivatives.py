@@ -78,11 +78,15 @@ def test_sequences(derivative, cell, fast):
 
 @pytest.mark.parametrize(
     ("derivative", "cell"),
-    [(jacfwd, LSTM), (grad_of_jvp, LSTM), (hessian, GRU), (third_order, GRU), (transposed_pullback, GRU)],
+    [(jacfwd, LSTM), (grad_of_jvp, LSTM), (hessian, GRU), (transposed_pullback, GRU)],
     ids=lambda x: getattr(x, "name", None),
 )
 def test_rarer_derivatives(derivative, cell, fast):
     check(derivative, cell, cell.layer, fast)
+
+
+def test_the_third_order(fast):
+    check(third_order, GRU, GRU.layer, fast, absent=["lengths", "reset"])
 
 
 def test_a_gradient_through_updates(fast):

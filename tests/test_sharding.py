@@ -127,6 +127,7 @@ def test_vmapped_seeds_split_over_devices(split, kind):
     implementation, devices, saw = split
     problems, mesh = [draw(GRU, seed=seed) for seed in range(8)], mesh_of(devices, kind)
     run = jax.vmap(partial(pull_back, GRU.layer, implementation=implementation))
-    got = run_compiled(run, place(stack(problems), ROWS, mesh))
+    with jax.set_mesh(mesh):
+        got = run_compiled(run, place(stack(problems), ROWS, mesh))
     assert_close(got, stack([expected(problem) for problem in problems]), tolerance(implementation))
     saw(2, 4)
