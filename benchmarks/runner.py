@@ -1,5 +1,6 @@
 """Compiles, checks and times the cases. With several processes, all compile first and then time one after another."""
 
+import json
 import multiprocessing
 import sys
 import time
@@ -57,11 +58,17 @@ def _share(queue: Any, barrier: Any, lock: Any) -> dict[int, dict[str, Any]]:
     finally:
         barrier.wait()
     with lock:
-        return {index: {name: _fastest(found) for name, found in case.items()} for index, case in prepared.items()}
+        return {index: _time(index, contenders) for index, contenders in prepared.items()}
 
 
-def _fastest(candidates: list[Prepared]) -> dict[str, Any]:
-    return min(({"ms": p.time()} | p.figures for p in candidates), key=lambda figures: figures["ms"])
+def _time(index: int, contenders: dict[str, list[Prepared]]) -> dict[str, Any]:
+    """The figures of each contender's fastest candidate. They are logged at once, in case the run is cut short."""
+    figures = {
+        name: min(({"ms": p.time()} | p.figures for p in candidates), key=lambda found: found["ms"])
+        for name, candidates in contenders.items()
+    }
+    print(time.strftime("%X"), "timed case", index, json.dumps(figures), file=sys.stderr)
+    return figures
 
 
 def measure(cases: list[Case], jobs: int) -> list[dict[str, Any]]:

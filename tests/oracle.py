@@ -5,7 +5,7 @@ import numpy as np
 
 
 def _exact():
-    return lambda x: 1 / (1 + np.exp(-x)), np.tanh
+    return lambda x: np.exp(-np.logaddexp(0, -x)), np.tanh
 
 
 def _rational():
