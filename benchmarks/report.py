@@ -87,57 +87,46 @@ def _ppo(rows: list[Row]) -> str:
     return markdown(header, (line(row, *contender) for row in rows for contender in row["contenders"].items()))
 
 
+ERROR = _figure("Error", "jaxgru", "error", ".1e")
+MEMORY = [_figure(f"{NAMES[name]} MiB", name, "temporary_mib", ".0f") for name in ("jaxgru", "flax")]
+
+# For each block that is a plain table: its section, and its columns.
+TABLES: dict[str, tuple[str, list[Column]]] = {
+    "memory": ("train", [*MEMORY, _share("Ratio", "temporary_mib")]),
+    "xla": ("train", [_figure('`"xla"` ms', "xla"), _figure("Tuned ms", "tuned"), _ratio("Ratio", ["tuned"], "xla")]),
+    "act": ("act", [_per_step("jaxgru µs", "jaxgru"), _per_step("Flax µs", "flax"), _ratio("vs Flax"), ERROR]),
+    "accuracy": ("accuracy", [ERROR, _figure("Flax's error", "flax", "error", ".1e")]),
+    "cpu": (
+        "cpu",
+        [
+            *(_figure(f"{NAMES[name]} ms", name, spec=".0f") for name in ("jaxgru", "flax")),
+            _figure("PyTorch ms", "torch", spec=".0f"),
+            _ratio("vs Flax", ["flax"]),
+            *MEMORY,
+        ],
+    ),
+}
+
+
 def blocks() -> dict[str, str]:
     """The text for each `<!-- generated: name -->` block in the pages."""
-    s, ours, flax = sections(), _figure("jaxgru ms", "jaxgru", spec=".3f"), _figure("Flax ms", "flax")
-    error, flax_error = _figure("Error", "jaxgru", "error", ".1e"), _figure("Flax's error", "flax", "error", ".1e")
-    memory = [_figure(f"{NAMES[name]} MiB", name, "temporary_mib", ".0f") for name in ("jaxgru", "flax")]
-    compiling = [_figure(f"{NAMES[name]} compile s", name, "compile_s", ".1f") for name in ("jaxgru", "flax")]
-    peers = [_figure(f"{NAMES[name]} ms", name) for name in PEERS]
-    machines = [
-        [f"`{run['command']}`", run["device"], run["jax"], run["torch"], str(run["cudnn"] or "")] for run in runs()
-    ]
+    rows = sections()
+    machines = [[f"`{r['command']}`", r["device"], r["jax"], r["torch"], str(r["cudnn"] or "")] for r in runs()]
     return {
-        "headline": _means(s["train"]),
+        "headline": _means(rows["train"]),
         "runs": markdown(["Command", "Device", "jax", "PyTorch", "cuDNN"], machines),
-        **{name: _race(s[name]) for name in ("train", "bfloat16", "forward")},
-        "floors": _floors(s["train"]),
-        "costs": _table(
-            s["train"], *memory, _share("Ratio", "temporary_mib"), *compiling, _share("Ratio", "compile_s")
-        ),
-        "xla": _table(s["train"], _figure('`"xla"` ms', "xla"), peers[1], _ratio("vs tuned scan", ["tuned"], "xla")),
-        "act": _table(
-            s["act"],
-            *(_per_step(f"{title} µs a step", name) for name, title in list(NAMES.items())[:2]),
-            _ratio("vs Flax"),
-            error,
-        ),
-        "remat": _table(
-            s["remat"],
-            _figure("MiB", "remat", "temporary_mib", ".0f"),
-            _share("Of Flax's memory", "temporary_mib", "remat"),
-            _figure("ms", "remat"),
-            _share("Of the default's time", "ms", "remat", "jaxgru"),
-        ),
-        "accuracy": _table(s["accuracy"], error, flax_error),
-        "scaling": _table(s["scaling"], ours, memory[0], compiling[0]),
-        "grid": _grid(s["grid"]),
-        "ppo": _ppo(s["ppo"]),
-        "cpu": _table(
-            s["cpu"],
-            _figure("jaxgru ms", "jaxgru"),
-            flax,
-            _figure("PyTorch ms", "torch"),
-            _ratio("vs Flax", ["flax"]),
-            *memory,
-        ),
+        "floors": _floors(rows["train"]),
+        "grid": _grid(rows["grid"]),
+        "ppo": _ppo(rows["ppo"]),
+        **{name: _race(rows[name]) for name in ("train", "bfloat16", "forward")},
+        **{name: _table(rows[section], *columns) for name, (section, columns) in TABLES.items()},
     }
 
 
 def filled(page: str) -> str:
     text = blocks()
     pattern = r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)"
-    return re.sub(pattern, lambda match: f"{match[1]}{text[match[2]]}\n{match[3]}", page, flags=re.DOTALL)
+    return re.sub(pattern, lambda match: f"{match[1]}\n{text[match[2]]}\n\n{match[3]}", page, flags=re.DOTALL)
 
 
 def chart(axes: Any, rows: list[Row]) -> None:
@@ -162,9 +151,8 @@ def main() -> None:
     for page in PAGES:
         page.write_text(filled(page.read_text()))
     figure = Figure(figsize=(8, 4.2), layout="constrained")
-    figure.suptitle(
-        f"Forward and backward pass in float32 at (T, B, H), {next(r for r in runs() if 'train' in r['sections'])['device']}"
-    )
+    device = next(run["device"] for run in runs() if "train" in run["sections"])
+    figure.suptitle(f"Forward and backward pass in float32 at (T, B, H), {device}")
     chart(figure.add_subplot(), sections()["train"])
     figure.savefig(ROOT / "docs/speed.png", dpi=110)
 
