@@ -130,7 +130,8 @@ class PPO:
         step = jax.vmap(self.env.step, (0, 0, 0, None))
         obs, env_state, reward, terminated, truncated, _ = step(keys[1:], actors.env_state, action, self.env_params)
         done, score = terminated | truncated, actors.score + reward
-        reward = reward * (0.05 if self.cartpole else 1)
+        # A time limit is no failure. The value before the step stands in for all that would have followed it.
+        reward = reward * (0.05 if self.cartpole else 1) + GAMMA * value * (truncated & ~terminated)
         transition = Transition(actors.obs, actors.reset, action, chosen(log_probs, action), value, reward, done, score)
         return Actors(env_state, self.observe(obs), done, carry, jnp.where(done, 0, score)), transition
 

@@ -82,7 +82,7 @@ def test_two_processes_match_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    options = "data_parallel", "--updates", 40
+    options = "data_parallel", "--updates", 200
     pair = [start(*options, "--coordinator", address, "--processes", 2, "--process-id", i) for i in range(2)]
     outputs, alone = [finish(process) for process in pair], numbers("loss", finish(start(*options)))
     assert alone[-1] < 0.2 * alone[0]
