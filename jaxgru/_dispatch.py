@@ -42,7 +42,7 @@ class Explanation(NamedTuple):
 def resolve_precision(precision: Any) -> Any:
     """`precision` in a hashable form that no longer depends on `jax.default_matmul_precision`."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
+        precision = jax.default_matmul_precision.value or lax.Precision.DEFAULT
     if isinstance(precision, lax.DotAlgorithm | _PRESETS):
         return precision
     if isinstance(precision, str) and precision in _PRESETS.__members__:
@@ -61,7 +61,7 @@ def device_for(xs: Any) -> Any:
     """Where a call on `xs` runs, as far as can be known while it is traced."""
     if isinstance(xs, jax.Array) and not isinstance(xs, jax.core.Tracer) and xs.committed:
         return xs.addressable_shards[0].device
-    default = jax.config.jax_default_device
+    default = jax.default_device.value
     return jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default
 
 

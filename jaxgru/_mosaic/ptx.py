@@ -334,7 +334,7 @@ def _asm(
         constraints = ["=r"] * count + ["r" if word.type == _i32() else "l" for word in flat]
         struct = llvm.StructType.get_literal([_i32()] * count)
         out_type = ir.Type.parse("!llvm.void") if count == 0 else _i32() if count == 1 else struct
-        out = llvm.inline_asm(out_type, flat, f"{{ {text} }}", ",".join(constraints), has_side_effects=not pure)
+        out: Any = llvm.inline_asm(out_type, flat, f"{{ {text} }}", ",".join(constraints), has_side_effects=not pure)
         words = (out if count == 1 else llvm.extractvalue(_i32(), out, [i]) for i in range(count))
         return [_from_words([next(words) for _ in range(size)], *r) for size, r in zip(sizes, results, strict=True)]
 
