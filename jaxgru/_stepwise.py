@@ -28,7 +28,8 @@ def _times_jvp(spec: Spec, primals: Tiles, tangents: Tiles) -> tuple[Array, Arra
     (x, _, transposed), (dx, dw, _) = primals, tangents
     terms = [] if isinstance(dw, SymbolicZero) else [spec.dot(x, dw)]
     terms += [] if isinstance(dx, SymbolicZero) else [jnp.inner(dx, transposed, precision=spec.precision)]
-    return _times(spec, *primals), sum(terms[1:], terms[0])
+    product = _times(spec, *primals)
+    return product, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(product)
 
 
 _times.defjvp(_times_jvp, symbolic_zeros=True)

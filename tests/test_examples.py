@@ -63,7 +63,8 @@ def test_ppo_learns_through_the_kernels(tmp_path):
 @needs("sktime")
 def test_the_classifier_resumes_where_it_stopped(tmp_path):
     def run(epochs, folder):
-        return finish(start("classify_speakers", "--epochs", epochs, "--checkpoints", tmp_path / folder))
+        options = "--epochs", epochs, "--checkpoints", tmp_path / folder
+        return finish(start("classify_speakers", *options, JAX_COMPILATION_CACHE_DIR=str(tmp_path / "compiled")))
 
     whole, first, second = run(8, "whole"), run(3, "parts"), run(8, "parts")
     assert "Resumed after epoch 3" in second
