@@ -31,12 +31,15 @@ def _figure(title: str, contender: str, key: str = "ms", spec: str = ".2f") -> C
     return title, lambda row: format(row["contenders"][contender][key], spec)
 
 
+ERROR, FLAX_ERROR = _figure("Error", "jaxgru", "error", ".1e"), _figure("Flax's error", "flax", "error", ".1e")
+
+
 def _ratio(title: str, peers: Sequence[str] = PEERS, of: str = "jaxgru") -> Column:
     return title, lambda row: f"{speedup(row, peers, of):.2f}×"
 
 
-def _share(title: str, key: str, of: str = "jaxgru", base: str = "flax") -> Column:
-    return title, lambda row: f"{row['contenders'][of][key] / row['contenders'][base][key]:.2f}×"
+def _share_of_flax(title: str, key: str) -> Column:
+    return title, lambda row: f"{row['contenders']['jaxgru'][key] / row['contenders']['flax'][key]:.2f}×"
 
 
 def _table(rows: list[Row], *columns: Column) -> str:
@@ -51,8 +54,8 @@ def _means(rows: list[Row]) -> str:
 
 def _race(rows: list[Row]) -> str:
     times = (_figure(f"{title} ms", name, spec=".3f" if name == "jaxgru" else ".2f") for name, title in NAMES.items())
-    errors = _figure("Error", "jaxgru", "error", ".1e"), _figure("Flax's error", "flax", "error", ".1e")
-    return f"{_table(rows, *times, _ratio('vs best peer'), _ratio('vs Flax', ['flax']), *errors)}\n\n{_means(rows)}"
+    table = _table(rows, *times, _ratio("vs best peer"), _ratio("vs Flax", ["flax"]), ERROR, FLAX_ERROR)
+    return f"{table}\n\n{_means(rows)}"
 
 
 def _floors(rows: list[Row]) -> str:
@@ -87,15 +90,14 @@ def _ppo(rows: list[Row]) -> str:
     return markdown(header, (line(row, *contender) for row in rows for contender in row["contenders"].items()))
 
 
-ERROR = _figure("Error", "jaxgru", "error", ".1e")
 MEMORY = [_figure(f"{NAMES[name]} MiB", name, "temporary_mib", ".0f") for name in ("jaxgru", "flax")]
 
 # For each block that is a plain table: its section, and its columns.
 TABLES: dict[str, tuple[str, list[Column]]] = {
-    "memory": ("train", [*MEMORY, _share("Ratio", "temporary_mib")]),
+    "memory": ("train", [*MEMORY, _share_of_flax("Ratio", "temporary_mib")]),
     "xla": ("train", [_figure('`"xla"` ms', "xla"), _figure("Tuned ms", "tuned"), _ratio("Ratio", ["tuned"], "xla")]),
     "act": ("act", [_per_step("jaxgru µs", "jaxgru"), _per_step("Flax µs", "flax"), _ratio("vs Flax"), ERROR]),
-    "accuracy": ("accuracy", [ERROR, _figure("Flax's error", "flax", "error", ".1e")]),
+    "accuracy": ("accuracy", [ERROR, FLAX_ERROR]),
     "cpu": (
         "cpu",
         [
