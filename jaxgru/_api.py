@@ -39,7 +39,7 @@ def gru(
         time_major: If false, `xs` is `(*batch, T, I)`, and `reset` and the outputs follow it.
         fast_activations: Use rl-tools' rational approximations of tanh and sigmoid.
         precision: As in `jnp.dot`. By default, float32 on a GPU is as accurate as TF32; `"highest"` is true float32.
-        remat: Keep less for the backward pass, which then runs the forward pass again.
+        remat: Keep less for the backward pass, which then runs most of the forward pass again.
         implementation: `"pallas"`, `"xla"`, `"reference"`, or `None` for the fastest that serves. See `explain`.
 
     Returns:

@@ -7,8 +7,6 @@ That is a custom VJP which, unlike `jax.custom_vjp`, leaves forward mode working
 """
 
 import functools
-import operator
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -18,8 +16,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxgru import _primitive
-from jaxgru._mosaic.tuning import transposing_pays
-from jaxgru._problem import Gradients, Inputs, Outputs, Pre, Record, Spec, Weights, join, split
+from jaxgru._mosaic import tuning
+from jaxgru._problem import Gradients, Inputs, Outputs, Pre, Record, Spec, Weights, join, split, total
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -27,25 +25,25 @@ def layer(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:
     return _primitive.forward(spec, weights, inputs)
 
 
-def _total(terms: Iterable[Array], like: Array) -> Array:
-    terms = list(terms)
-    return functools.reduce(operator.add, terms) if terms else jnp.zeros_like(like)
-
-
 def _per_row(tangent: Array | None, like: Array) -> Array:
     """A tangent of shape (H,) for each row of `like`."""
     return jnp.zeros_like(like) if tangent is None else jnp.broadcast_to(tangent, like.shape)
 
 
+def _unmerged(spec: Spec, arrays: list[Array], steps: int, hidden: int) -> list[Array]:
+    """Hides from XLA that these arrays, or in reverse mode their gradients, are one and the same."""
+    merge = spec.implementation != "pallas" or tuning.merging_pays(steps, hidden)
+    return arrays if merge else lax.optimization_barrier(arrays)
+
+
 def _products(spec: Spec, xs: Array, matrices: list[Array], hidden: int) -> list[Array]:
     """`xs @ w` for each matrix, in the form whose transposes, the gradients of the matrices, are fastest."""
-    if spec.implementation != "pallas" or not transposing_pays(xs.dtype, xs.shape[0], xs.shape[-1], hidden):
-        return [spec.dot(xs, w) for w in matrices]
-    # XLA undoes the transpose unless it meets both a barrier and a fixed layout.
-    transposed = with_layout_constraint(lax.optimization_barrier(jnp.moveaxis(xs, -1, 0)), Layout((0, 1, 2)))
-    # It would also merge two matmuls of one operand, by copying their other operands side by side.
-    operands = lax.optimization_barrier([transposed] * len(matrices))
-    return [jnp.tensordot(x, w, (0, 0), precision=spec.precision) for x, w in zip(operands, matrices, strict=True)]
+    steps, multiply = xs.shape[0], spec.dot
+    if spec.implementation == "pallas" and tuning.transposing_pays(xs.dtype, steps, xs.shape[-1], hidden):
+        # XLA undoes the transpose unless it meets both a barrier and a fixed layout.
+        xs = with_layout_constraint(lax.optimization_barrier(jnp.moveaxis(xs, -1, 0)), Layout((0, 1, 2)))
+        multiply = functools.partial(jnp.tensordot, axes=(0, 0), precision=spec.precision)
+    return list(map(multiply, _unmerged(spec, [xs] * len(matrices), steps, hidden), matrices))
 
 
 def _pre_tangent(spec: Spec, weights: Weights, xs: Array, kept: Record, d: Weights, dxs: Array | None) -> Pre:
@@ -61,7 +59,8 @@ def _pre_tangent(spec: Spec, weights: Weights, xs: Array, kept: Record, d: Weigh
             matrices = [jnp.pad(d.w_hh[:, :summed], [(0, 0), (0, spec.cell.apart * hidden)]), d.w_hh[:, summed:]]
         first, *apart = _products(spec, kept.states[-1], matrices, hidden)
         gates.append(first)
-    return Pre(_total(gates, kept.pre.gates), None if kept.pre.apart is None else _total(apart, kept.pre.apart))
+    gates = _unmerged(spec, gates, xs.shape[0], hidden)
+    return Pre(total(gates, kept.pre.gates), None if kept.pre.apart is None else total(apart, kept.pre.apart))
 
 
 def _bias_tangent(spec: Spec, d: Weights, like: Array) -> Array:

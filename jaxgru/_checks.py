@@ -1,5 +1,6 @@
 """Checks of the public functions' arguments. Each error names the argument, what it got and what it needs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -24,15 +25,21 @@ def array(name: str, x: Any) -> Any:
     """`x` as something with a shape and a dtype. Lists and Python scalars become NumPy arrays."""
     if hasattr(x, "shape") and hasattr(x, "dtype"):
         return x
+    if isinstance(x, list | tuple) and len({part.shape for part in x if hasattr(part, "shape")}) > 1:
+        raise TypeError(
+            f"{name} must be one array, but got {describe(x)} arrays of different shapes."
+            " Pass each as an argument of its own."
+        )
     if isinstance(x, list | tuple | int | float):
         return jnp.asarray(x) if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)) else np.asarray(x)
     raise TypeError(f"{name} must be an array, but got {describe(x)}.")
 
 
-def shaped(name: str, x: Any, shape: Shape, meaning: str) -> Any:
+def shaped(name: str, x: Any, shape: Shape, meaning: str, hints: Mapping[Shape, str] | None = None) -> Any:
+    """`hints` says what to do about particular wrong shapes."""
     x = array(name, x)
     if x.shape != shape:
-        hint = " It looks transposed." if x.shape == shape[::-1] else ""
+        hint = {shape[::-1]: " It looks transposed.", **(hints or {})}.get(x.shape, "")
         raise ValueError(f"{name} must have shape {shape}, {meaning}, but got {x.shape}.{hint}")
     return x
 
@@ -113,23 +120,39 @@ def inputs(name: str, xs: Any, params: Any, layout: str, least_rank: int) -> Any
     if params.w_ih is not None:
         features, source = params.w_ih.shape[0], "to match params.w_ih"
     if xs.shape[-1] != features:
-        raise ValueError(f"{name} must have shape {layout} with I = {features}, {source}, but got {xs.shape}.")
+        hint = f" If that is the carry, it comes before {name}." if xs.shape[-1] == params.w_hh.shape[0] else ""
+        raise ValueError(f"{name} must have shape {layout} with I = {features}, {source}, but got {xs.shape}.{hint}")
     return xs
 
 
-def carry(cell: Cell, given: Any, shape: Shape, meaning: str) -> tuple[Any, ...] | None:
-    """The carry as a tuple with one array for each of the cell's states."""
+def _carry_hints(leading: Shape, time_axis: int | None, shape: Shape) -> dict[Shape, str]:
+    """The shapes of carry that would suit inputs with these leading axes in another kind of call."""
+    hints = {(1, *shape): " Unlike PyTorch's, one layer's carry has no leading axis: pass `carry[0]`."}
+    if time_axis is None:
+        return hints | {(*leading[1:], shape[-1]): " For a sequence, call the layer and not its step."}
+    other, flag = (leading[:-1], False) if time_axis == 0 else (leading[1:], True)
+    return hints | {
+        (*other, shape[-1]): f" For the other order of axes, pass time_major={flag}.",
+        (*leading, shape[-1]): " For inputs with no time axis, call the layer's step.",
+    }
+
+
+def carry(
+    cell: Cell, given: Any, shape: Shape, meaning: str, leading: Shape, time_axis: int | None
+) -> tuple[Any, ...] | None:
+    """The carry as a tuple with one array for each of the cell's states. `leading` is the inputs' shape but for `I`."""
     if given is None:
         return None
+    hints = _carry_hints(leading, time_axis, shape)
     if len(cell.states) == 1:
         if isinstance(given, tuple):
             raise TypeError(f"carry must be one array of shape {shape} for a {cell.name}, but got {describe(given)}.")
-        return (shaped("carry", floating("carry", given), shape, meaning),)
+        return (shaped("carry", floating("carry", given), shape, meaning, hints),)
     if not isinstance(given, tuple | list) or len(given) != len(cell.states):
         needed = f"a tuple ({', '.join(cell.states)}) of arrays of shape {shape}"
         raise TypeError(f"carry must be {needed} for an {cell.name}, but got {describe(given)}.")
     names = [f"carry's {state}" for state in cell.states]
-    return tuple(shaped(name, floating(name, x), shape, meaning) for name, x in zip(names, given, strict=True))
+    return tuple(shaped(name, floating(name, x), shape, meaning, hints) for name, x in zip(names, given, strict=True))
 
 
 def reset(given: Any, shape: Shape, of: str) -> Any:

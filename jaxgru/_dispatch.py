@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgru._mosaic.tuning import MAX_HIDDEN, MAX_ROWS, step_is_faster
+from jaxgru._mosaic.tuning import MAX_HIDDEN, MAX_ROWS, step_kernel
 
 Implementation = Literal["pallas", "xla", "reference"]
 
@@ -83,17 +83,18 @@ def _obstacle(device: Any, steps_and_batch: tuple[int, ...], hidden: int, wide: 
     return None
 
 
-def choose(implementation: Any, xs: Any, steps: int, hidden: int, wide: Any, precision: Any) -> Explanation:
+def choose(
+    implementation: Any, device: Any, xs: Any, steps: int, hidden: int, dtype: Any, wide: Any, precision: Any
+) -> Explanation:
     """The implementation for a call. One that is named and cannot serve raises."""
     if implementation not in (None, *get_args(Implementation)):
         raise ValueError(f'implementation must be None, "pallas", "xla" or "reference", but got {implementation!r}.')
     if implementation in ("xla", "reference"):
         return Explanation(implementation, "it was asked for")
-    device = device_for(xs)
     obstacle = _obstacle(device, xs.shape[:-1], hidden, wide, precision)
     lone_step = obstacle is None and implementation is None and steps == 1
-    if lone_step and not step_is_faster(math.prod(xs.shape[:-1]), xs.shape[-1], hidden):
-        obstacle = "XLA's matmuls are faster than the fused kernel for a single step of this size"
+    if lone_step and step_kernel(dtype, 1, math.prod(xs.shape[:-1]), xs.shape[-1], hidden) is None:
+        obstacle = "XLA's matmuls are faster than the kernels for a single step of this size"
     if obstacle is None:
         return Explanation("pallas", f"the kernels serve this call on {device.device_kind}")
     if implementation == "pallas":

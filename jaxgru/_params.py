@@ -133,6 +133,8 @@ def field_initializers(
 
 
 def _init(kind: Any, key: Array, *sizes: Any, **options: Any) -> Any:
+    if isinstance(key, int):
+        raise TypeError(f"key must be a random key, but got {key}. Pass jax.random.key({key}).")
     fields, keys = field_initializers(kind, *sizes, **options), jax.random.split(key, len(kind._fields))
     return kind(*(fields[name](k) if name in fields else None for name, k in zip(kind._fields, keys, strict=True)))
 

@@ -19,7 +19,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxgru import _scan, _sharding
-from jaxgru._mosaic.tuning import MAX_ROWS, step_is_faster
+from jaxgru._mosaic.tuning import MAX_ROWS, step_kernel
 from jaxgru._problem import Spec
 
 KERNEL_PLATFORM = "cuda"
@@ -96,7 +96,7 @@ class Sweep:
             obstacle = _late_obstacle(platform, ctx)
             if obstacle is None and _sharding.spans_devices(ctx):
                 return _sharding.lower_split(partial(self._share, call), ctx, operands, call.axes, call.weight_count)
-            if obstacle is None and (call.spec.named or not self._is_large_step(ctx, call)):
+            if obstacle is None and (call.spec.named or not self._xla_is_faster(ctx, call)):
                 with jax.check_tracer_leaks(False):  # Pallas' own jaxprs hold tracers.
                     return mlir.lower_fun(partial(self._launch, call))(_sharding.unvarying(ctx), *operands)
             if call.spec.named:
@@ -110,13 +110,13 @@ class Sweep:
         shapes = tuple(jax.ShapeDtypeStruct(r.shape[len(call.axes) :], r.dtype) for r in results)
         return self.primitive.bind(*operands, call=replace(call, results=shapes))
 
-    def _is_large_step(self, ctx: _sharding.Context, call: _Call) -> bool:
-        """Whether `vmap` has made a single step too large for the fused kernel to pay."""
-        if self is backward:
-            return False
-        weights, inputs = call.tree.unflatten(ctx.avals_in)
-        *leading, steps, rows, features = inputs.xs.shape
-        return steps == 1 and not step_is_faster(math.prod(leading) * rows, features, weights.w_hh.shape[-2])
+    def _xla_is_faster(self, ctx: _sharding.Context, call: _Call) -> bool:
+        """Whether this is a single step for which, with the axes of `vmap`, no kernel pays."""
+        weights, rows = call.tree.unflatten(ctx.avals_in)
+        w_hh, sequence = (weights, rows[2].ys) if self is backward else (weights.w_hh, rows.xs)
+        (*_, steps, _, features), sets = sequence.shape, math.prod(w_hh.shape[:-2])
+        kernel = step_kernel(w_hh.dtype, sets, math.prod(sequence.shape[:-1]) // max(sets, 1), features, w_hh.shape[-2])
+        return steps == 1 and (kernel != "fused" if self is backward else kernel is None)
 
     def _launch(self, call: _Call, *operands: Array) -> list[Array]:
         """Folds the leading axes into the kernels' two: those with weights of their own, then those that share them."""

@@ -4,6 +4,7 @@ Inputs, outputs and the two weight matrices share one dtype. The state, the bias
 share another, the *wide* dtype, which is float32 or wider. In every per-row array the batch is axis -2.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,6 +71,10 @@ class Pre(NamedTuple):
     gates: Array  # (T, B, gates * H)
     apart: Array | None  # (T, B, apart * H)
 
+    def over_time(self, dtype: Any) -> Array:
+        """The sums over time, side by side."""
+        return join(tuple(part.sum(-3, dtype=dtype) for part in self if part is not None))
+
 
 class Record(NamedTuple):
     """What the forward sweep keeps for the backward sweep."""
@@ -94,3 +99,8 @@ def split(x: Array, width: int) -> Tiles:
 
 def join(tiles: Tiles) -> Array:
     return jnp.concatenate(tiles, axis=-1)
+
+
+def total(terms: Sequence[Array], like: Array) -> Array:
+    """A sum that adds no zero, and is zeros only if it has no terms."""
+    return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(like)

@@ -1,6 +1,7 @@
 """From a public call to the canonical problem and back: checks, dtypes, layouts, masks and rematerialisation."""
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -65,15 +66,17 @@ def prepare(
     xs = _checks.inputs(name, xs, params, layout, 1 if step else 2)
     time_axis = None if step else 0 if time_major else len(xs.shape) - 2
     batch = tuple(size for axis, size in enumerate(xs.shape[:-1]) if axis != time_axis)
-    carry = _checks.carry(cell, carry, (*batch, hidden), f"(*batch, H) for {name} of shape {layout} = {xs.shape}")
+    meaning = f"(*batch, H) for {name} of shape {layout} = {xs.shape}"
+    carry = _checks.carry(cell, carry, (*batch, hidden), meaning, xs.shape[:-1], time_axis)
     reset = _checks.reset(reset, xs.shape[:-1], name)
     steps = 1 if time_axis is None else xs.shape[time_axis]
     lengths = _checks.lengths(lengths, batch, steps)
     dtype, precision = promoted(xs, params), _dispatch.resolve_precision(precision)
     wide = promoted(dtype, carry, jnp.dtype("float32"))
-    choice = _dispatch.choose(implementation, xs, steps, hidden, wide, precision)
+    device = _dispatch.device_for(xs)
+    choice = _dispatch.choose(implementation, device, xs, steps, hidden, dtype, wide, precision)
     switches = _checks.switch("reverse", reverse), _checks.switch("fast_activations", fast_activations)
-    on_cpu = _dispatch.device_for(xs).platform == "cpu"
+    on_cpu = device.platform == "cpu"
     spec = Spec(cell, choice.implementation, precision, *switches, named=implementation is not None, on_cpu=on_cpu)
     plan = Plan(spec, time_axis, _checks.switch("remat", remat), dtype, wide)
     return plan, Arguments(params, carry, xs, reset, lengths), choice
@@ -152,23 +155,23 @@ def _solve(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:
 
 
 def _in_chunks(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:
-    """Keeps only the state between chunks of time. The backward pass runs each chunk's forward sweep again."""
-    sequence, steps = (inputs.xs, inputs.mask), inputs.xs.shape[0]
+    """Keeps the record of the last chunk of time, which the backward pass needs first. It runs the others again."""
+    state, steps, pieces = inputs.carry, inputs.xs.shape[0], []
     if jax.export.is_symbolic_dim(steps) or steps < REMAT_CHUNKS:
         return jax.checkpoint(functools.partial(_solve, spec))(weights, inputs)
-    size = -(-steps // REMAT_CHUNKS)
-    if padding := REMAT_CHUNKS * size - steps:
-        valid = jnp.ones_like(inputs.xs, bool, shape=(*inputs.xs.shape[:2], 1))
-        mask = inputs.mask if inputs.mask.valid is not None else inputs.mask._replace(valid=valid)
-        sequence = jax.tree.map(lambda x: jnp.pad(x, [(0, padding), (0, 0), (0, 0)]), (inputs.xs, mask))
     # Gradients add up over the chunks in the wide dtype.
-    wide_weights = jax.tree.map(lambda w: w.astype(inputs.carry[0].dtype), weights)
+    wide_weights = jax.tree.map(lambda w: w.astype(state[0].dtype), weights)
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def chunk(state: Tiles, part: tuple[Array, Mask]) -> tuple[Tiles, Array]:
+    def chunk(span: tuple[int, int], wide_weights: Weights, state: Tiles) -> Outputs:
         narrow = jax.tree.map(lambda wide, w: wide.astype(w.dtype), wide_weights, weights)
-        return tuple(_solve(spec, narrow, Inputs(state, *part)))  # type: ignore[return-value]
+        return _solve(spec, narrow, Inputs(state, *jax.tree.map(lambda x: x[slice(*span)], inputs[1:])))
 
-    chunks = jax.tree.map(lambda x: x.reshape(REMAT_CHUNKS, size, *x.shape[1:]), sequence)
-    state, ys = lax.scan(chunk, inputs.carry, chunks, reverse=spec.reverse)
-    return Outputs(state, ys.reshape(REMAT_CHUNKS * size, *ys.shape[2:])[:steps])
+    order = -1 if spec.reverse else 1
+    *earlier, last = list(itertools.pairwise(steps * i // REMAT_CHUNKS for i in range(REMAT_CHUNKS + 1)))[::order]
+    for span in earlier:
+        state, ys = jax.checkpoint(functools.partial(chunk, span))(wide_weights, state)
+        # Or XLA starts all the chunks' matmuls early and ends them late, and holds their operands meanwhile.
+        wide_weights, state = lax.optimization_barrier((wide_weights, state))
+        pieces.append(ys)
+    state, ys = chunk(last, wide_weights, state)
+    return Outputs(state, jnp.concatenate([*pieces, ys][::order]))

@@ -20,23 +20,30 @@ def _unpack(pre: Pre, width: int, dtype: Any) -> Tiles:
     return tuple(tile.astype(dtype) for part in pre if part is not None for tile in split(part, width))
 
 
-def record(spec: Spec, weights: Weights, inputs: Inputs, unroll: int = 1) -> tuple[Outputs, Record]:
-    """The forward sweep, and what the backward sweep needs of it."""
-    cell, dtype, wide, width = spec.cell, inputs.xs.dtype, inputs.carry[0].dtype, weights.w_hh.shape[0]
-    b_ih, b_hh, initial = jax.tree.map(lambda v: v[None], (weights.b_ih, weights.b_hh, weights.initial))
+def advance(spec: Spec, state: Tiles, products: Tiles, biases: Any, valid: Array | None, dtype: Any) -> Any:
+    """A step from its two matmuls on: the state that leaves it, and its output and record in `dtype`."""
+    cell, width = spec.cell, state[0].shape[-1]
 
     def gates(product: Array, bias: Array | None) -> Tiles:
         # Not `split`: jax 0.10.2 miscompiles its transpose at some tiny shapes on CPUs with AVX-512.
         total = product if bias is None else product + bias
-        return tuple(total[:, gate * width : (gate + 1) * width] for gate in range(cell.gates))
+        return tuple(total[..., gate * width : (gate + 1) * width] for gate in range(cell.gates))
+
+    pre = cell.merge(*map(gates, products, biases))
+    new, y = _masking.advance(cell, spec.activations, state, pre, valid)
+    return new, (y.astype(dtype), tuple(s.astype(dtype) for s in _masking.blank(state, valid)), _pack(cell, pre, dtype))
+
+
+def record(spec: Spec, weights: Weights, inputs: Inputs, unroll: int = 1) -> tuple[Outputs, Record]:
+    """The forward sweep, and what the backward sweep needs of it."""
+    wide = inputs.carry[0].dtype
+    *biases, initial = jax.tree.map(lambda v: v[None], weights[2:])
 
     def step(state: Tiles, now: tuple[Array, Mask]) -> tuple[Tiles, Any]:
         gi, (reset, valid) = now
         state = _masking.restart(state, initial, reset)
-        seen = _masking.blank(state, valid)
-        pre = cell.merge(gates(gi.astype(wide), b_ih), gates(spec.dot(seen[-1], weights.w_hh, wide), b_hh))
-        state, y = _masking.advance(cell, spec.activations, state, pre, valid)
-        return state, (y.astype(dtype), tuple(s.astype(dtype) for s in seen), _pack(cell, pre, dtype))
+        products = gi.astype(wide), spec.dot(_masking.blank(state, valid)[-1], weights.w_hh, wide)
+        return advance(spec, state, products, biases, valid, inputs.xs.dtype)
 
     sequence = spec.project(inputs.xs, weights.w_ih), inputs.mask
     carry, (ys, states, pre) = lax.scan(step, inputs.carry, sequence, reverse=spec.reverse, unroll=unroll)
@@ -62,8 +69,7 @@ def backward(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Outputs], unroll
 
     start = dcarry, tuple(jnp.zeros_like(d) for d in dcarry)
     (dcarry, dinitial), dpre = lax.scan(step, start, (kept, mask, dys), reverse=not spec.reverse, unroll=unroll)
-    dbias = join(tuple(part.sum(0, dtype=wide) for part in dpre if part is not None))
-    return Gradients(dcarry, dinitial, dbias, dpre)
+    return Gradients(dcarry, dinitial, dpre.over_time(wide), dpre)
 
 
 def tangent(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Gradients], unroll: int = 1) -> Outputs:

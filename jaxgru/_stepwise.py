@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxgru import _masking
 from jaxgru._cells import Tiles
-from jaxgru._problem import Inputs, Mask, Outputs, Spec, Weights, split
+from jaxgru._problem import Inputs, Mask, Outputs, Spec, Weights, split, total
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -29,7 +29,7 @@ def _times_jvp(spec: Spec, primals: Tiles, tangents: Tiles) -> tuple[Array, Arra
     terms = [] if isinstance(dw, SymbolicZero) else [spec.dot(x, dw)]
     terms += [] if isinstance(dx, SymbolicZero) else [jnp.inner(dx, transposed, precision=spec.precision)]
     product = _times(spec, *primals)
-    return product, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(product)
+    return product, total(terms, product)
 
 
 _times.defjvp(_times_jvp, symbolic_zeros=True)

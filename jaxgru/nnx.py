@@ -31,6 +31,8 @@ class _Base(nnx.Module):
     def _build(self, in_features: int | None, stack: Stack, rngs: nnx.Rngs) -> None:
         if in_features is None and not stack.options.projected_inputs:
             raise ValueError("in_features must be an integer unless projected_inputs=True, but got None.")
+        if not hasattr(rngs, "params"):
+            raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but got {_checks.describe(rngs)}.")
         self.in_features, self.hidden_features, self._stack = in_features, stack.hidden_features, stack
         for index, name in enumerate(stack.names):
             fields = stack.initializers(index, in_features)

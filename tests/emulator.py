@@ -134,7 +134,8 @@ class Emulator:
         self._shared[block[live], local[live] + np.arange(data.shape[1])] = data[live]
 
     def sync_block(self):
-        assert self._running.all(), "some warps skip a barrier"
+        running = self._running.reshape(len(self._shared), -1)
+        assert (running.all(1) == running.any(1)).all(), "some warps skip a barrier"
 
     def sync_cluster(self):
         pass

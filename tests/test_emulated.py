@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 from jaxgru import _primitive
+from jaxgru._mosaic import tuning
+from tests import oracle
 from tests.problems import GRU, LSTM, assert_close, draw, in_float64, pull_back, solve, tolerance
 from tests.test_lowering import name, pytestmark  # noqa: F401
 
@@ -29,6 +31,7 @@ def emulated(hopper, monkeypatch):
         (LSTM, (3, 2, 3, 37), jnp.bfloat16),  # one block, and an odd width
         (GRU, (1, 11, 5, 34), jnp.float32),  # the fused step
         (GRU, (3, 2, 3, 514), jnp.float32),  # the wide sweeps
+        (LSTM, (2, 2, 3, 514), jnp.bfloat16),  # the same, unscaled
     ],
     ids=name,
 )
@@ -37,3 +40,11 @@ def test_kernels(emulated, cell, shape, dtype):
     with emulated:
         got = pull_back(cell.layer, problem, implementation="pallas", reverse=True)
     assert_close(got, in_float64(partial(solve, cell.layer), problem, reverse=True), tolerance("pallas", dtype))
+
+
+def test_the_large_step(emulated, monkeypatch):
+    monkeypatch.setattr(tuning, "step_kernel", lambda *_: "large")
+    params, carry, xs, reset, *_ = draw(GRU, 1, 11, 70, 13)
+    with emulated:
+        got = GRU.layer(params, carry, xs, reset, implementation="pallas")
+    assert_close(got, oracle.run(params, carry, xs, reset), tolerance("pallas"))

@@ -26,7 +26,12 @@ PARAMS, CARRY, XS, RESET, LENGTHS, _ = draw(GRU)
         ({"carry": CARRY[0]}, r"carry must have shape \(4, 5\).* got \(5,\)"),
         ({"carry": (CARRY, CARRY)}, "carry must be one array .* but got a tuple of 2"),
         ({"carry": CARRY.astype(np.int32)}, "carry must be float16"),
-        ({"time_major": False}, r"carry must have shape \(6, 5\), .*\(\*batch, T, I\)"),
+        ({"time_major": False}, r"carry must have shape \(6, 5\), .*\(\*batch, T, I\).* pass time_major=True"),
+        ({"xs": XS.swapaxes(0, 1)}, "pass time_major=False"),
+        ({"xs": XS[0]}, "no time axis, call the layer's step"),
+        ({"xs": (XS, RESET)}, "xs must be one array, but got a tuple of 2 arrays.* an argument of its own"),
+        ({"xs": CARRY, "carry": XS}, "If that is the carry, it comes before xs"),
+        ({"carry": CARRY[None]}, r"no leading axis: pass `carry\[0\]`"),
         ({"lengths": LENGTHS[:3]}, r"lengths must have shape \(4,\)"),
         ({"lengths": LENGTHS.astype(np.float32)}, "lengths must hold integers, but got float32"),
         ({"params": draw(LSTM).params}, "params must be GRUParams, but got LSTMParams"),
@@ -62,5 +67,14 @@ def test_an_lstm_needs_a_pair():
 
 
 def test_a_step_given_a_sequence():
-    with pytest.raises(ValueError, match=r"carry must have shape \(6, 4, 5\), .* for x of shape \(\*batch, I\)"):
+    with pytest.raises(
+        ValueError, match=r"carry must have shape \(6, 4, 5\), .* for x of .* call the layer and not its step"
+    ):
         jaxgru.gru_step(PARAMS, CARRY, XS)
+
+
+def test_a_seed_in_place_of_a_key():
+    with pytest.raises(TypeError, match=r"key must be a random key, but got 7. Pass jax.random.key\(7\)"):
+        jaxgru.init_gru(7, 3, 5)
+    with pytest.raises(TypeError, match=r"rngs must be an nnx.Rngs, such as nnx.Rngs\(0\), but got int"):
+        jaxgru.nnx.GRU(3, 5, rngs=7)

@@ -92,10 +92,10 @@ def test_new_values_compile_nothing(cell, fast, caplog):
         assert "Compiling" not in caplog.text
 
 
-def test_remat_keeps_only_the_states_between_chunks(cell):
+def test_remat_keeps_only_the_last_quarter_of_the_record(cell):
     def kept(**options):
-        problem = draw(cell, 64, 4, 1, 16)
+        problem = draw(cell, 256, 8, 1, 8)
         _, pullback = jax.vjp(lambda params: cell.layer(params, *problem[1:4], **options), problem.params)
         return sum(x.size for x in jax.tree.leaves(pullback))
 
-    assert kept(remat=True) < 0.2 * kept()
+    assert kept(remat=True) < 0.35 * kept()

@@ -9,7 +9,7 @@ import pytest
 
 import jaxgru
 from tests import oracle
-from tests.problems import GRU, assert_close, draw, expected, in_float64, solve, tolerance
+from tests.problems import GRU, assert_close, draw, expected, in_float64, solve, stack, tolerance
 from tests.test_lowering import name, step_shapes, sweep_shapes
 
 pytestmark = pytest.mark.gpu
@@ -21,13 +21,19 @@ def check(cell, problem, implementation="pallas", **options):
 
 
 @pytest.mark.parametrize(
-    ("steps", "hidden", "kernels"),
-    [(6, 40, ["forward", "backward"]), (1, 40, ["step", "backward"]), (6, 600, ["wide_forward", "wide_backward"])],
+    ("shape", "kernels"),
+    [
+        ((6, 4, 3, 40), ["forward", "backward"]),
+        ((1, 4, 3, 40), ["step", "backward"]),
+        ((1, 512, 256, 256), ["large_step"]),
+        ((6, 4, 3, 600), ["wide_forward", "wide_backward"]),
+    ],
+    ids=str,
 )
-def test_the_default_runs_the_kernels(cell, steps, hidden, kernels):
+def test_the_default_runs_the_kernels(cell, shape, kernels):
     from jax.experimental.mosaic.gpu import profiler
 
-    _, timings = profiler.measure(partial(solve, cell.layer), aggregate=False)(draw(cell, steps, hidden=hidden))
+    _, timings = profiler.measure(partial(solve, cell.layer), aggregate=False)(draw(cell, *shape))
     for kernel in kernels:
         assert any(f"jaxgru_{cell.name.lower()}_{kernel}" in launched for launched, _ in timings), timings
 
@@ -46,6 +52,47 @@ def test_step_kernels(cell, rows, hidden):
 @pytest.mark.parametrize("shape", [(9, 1, 5, 200), (11, 19, 3, 333), (1, 13, 9, 34), (11, 5, 3, 522)], ids=str)
 def test_ragged_shapes(cell, shape, dtype):
     check(cell, draw(cell, *shape, dtype=dtype), reverse=True)
+
+
+@pytest.mark.parametrize("implementation", [None, "pallas"])
+@pytest.mark.parametrize("absent", [(), ("b_ih", "b_hh", "c0", "h0", "reset", "lengths")], ids=["full", "bare"])
+def test_ragged_large_steps(cell, absent, implementation):
+    check(cell, draw(cell, 1, 259, 301, 261).without(*absent), implementation)
+
+
+def test_a_large_step_of_projected_inputs(cell):
+    check(cell, draw(cell, 1, 300, cell.gates * 256, 256).without("w_ih"), None)
+
+
+def test_remat_of_many_units(cell):
+    check(cell, draw(cell, 14, 5, 3, 200), remat=True)
+
+
+def test_large_steps_outside_the_range_of_float16(cell):
+    problem = draw(cell, 1, 512, 256, 256).without("lengths")
+    for scale in np.float32([1e-12, 1e12]):
+        params = problem.params._replace(w_ih=problem.params.w_ih / scale)
+        xs = problem.xs * scale
+        xs[0, 1] *= 1e-7  # Rows have scales of their own.
+        check(cell, problem._replace(params=params, xs=xs), None)
+    problem.xs[0, 2, 0], problem.xs[0, 5, 7] = np.nan, np.inf
+    spoiled = np.isnan(solve(cell.layer, problem)[0][1][0]).any(-1)
+    assert {2} <= set(np.flatnonzero(spoiled)) <= {2, 5}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((4, 3, 5, 522), jnp.float32), ((4, 3, 5, 522), jnp.bfloat16), ((1, 259, 301, 261), jnp.float32)],
+    ids=str,
+)
+def test_ragged_sets_of_weights(cell, shape, dtype):
+    problems = stack([draw(cell, *shape, dtype=dtype, seed=seed) for seed in range(3)])
+
+    @partial(jax.jit, static_argnames="implementation")
+    def run(problems, implementation):
+        return jax.vmap(partial(solve, cell.layer, implementation=implementation))(problems)
+
+    assert_close(run(problems, "pallas"), in_float64(run, problems), tolerance("pallas", dtype))
 
 
 @pytest.mark.parametrize(("rows", "hidden"), [(9, 400), (5, 600)])
@@ -67,7 +114,9 @@ def test_highest_precision_is_true_float32(cell):
 
 
 @pytest.mark.parametrize(
-    "shape", [(33, 21, 8, 100), (17, 300, 8, 256), (9, 50, 8, 512), (1, 70, 40, 100), (5, 9, 8, 600)], ids=str
+    "shape",
+    [(33, 21, 8, 100), (17, 300, 8, 256), (9, 50, 8, 512), (1, 70, 40, 100), (1, 512, 256, 256), (5, 9, 8, 600)],
+    ids=str,
 )
 def test_repeats_give_the_same_bits(cell, shape):
     run, problem = partial(solve, cell.layer, implementation="pallas"), jax.device_put(draw(cell, *shape))

@@ -58,6 +58,10 @@ def test_step_kernels(hopper, cell, rows, hidden):
     assert lowered(partial(cell.step, implementation="pallas"), params, carry, xs[0], reset[0]).count(LAUNCH) == 1
 
 
+def test_a_large_step_has_a_kernel_only_forward(hopper):
+    assert lowered(partial(pull_back, LSTM.layer), draw(LSTM, 1, 259, 301, 261)).count(LAUNCH) == 1
+
+
 @pytest.mark.parametrize("hidden", [513, 1100])
 def test_wide_kernels(hopper, cell, hidden):
     assert training(cell, draw(cell, 3, 2, 2, hidden)).count(LAUNCH) == 2

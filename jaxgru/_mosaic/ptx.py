@@ -96,7 +96,7 @@ def loop(count: int, body: Callable[[Array, Any], Any], start: Any) -> Any:
 
 
 def when(condition: Array | None, body: Callable[[], Any], otherwise: Any = None) -> Any:
-    """`body()` in the warps where `condition` is true, or in all. The body must not wait for other warps."""
+    """`body()` in the warps where `condition` is true, or in all. It may wait only for warps that run it too."""
     return body() if condition is None else lax.cond(condition, body, lambda: otherwise)
 
 
@@ -201,7 +201,8 @@ def store_shared(address: Array, offset: int, value: Array, when: Array | None) 
 
 
 def sync_block() -> None:
-    _asm(lambda: "barrier.sync.aligned 0;", [])
+    # Not `.aligned`, which needs all warps at one instruction: LLVM may copy this one into both sides of a `when`.
+    _asm(lambda: "barrier.sync 0;", [])
 
 
 # Other blocks' shared memory. A barrier completes a phase when the bytes that its block expects have arrived.

@@ -2,11 +2,18 @@
 
 Float16 has TF32's precision in half the space and at twice the speed, but not its range. So both operands of the
 recurrent matmul are scaled by powers of two: the weights for each output, and the other operand for each row and
-step. Tiny gradients and huge states lose nothing, and rows do not affect each other.
+step. Tiny gradients and huge states lose nothing, and rows do not affect each other. Only values below 2**-29 of the
+largest that shares their scale lose precision.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jaxgru._mosaic import ptx
+from jaxgru._mosaic.memory import Shared
 
 
 def factors(largest: Array) -> tuple[Array, Array]:
@@ -16,6 +23,14 @@ def factors(largest: Array) -> tuple[Array, Array]:
     return scale, inverse
 
 
+def block_largest(tiles: Sequence[Array], thread: ptx.Thread, scratch: Any) -> Array:
+    """In a kernel, the largest magnitude among a block's tiles. `scratch` has a float32 for each warp."""
+    board = Shared.of(scratch)
+    board.moved(thread.warp).store(ptx.warp_largest(tiles), thread.lane == 0)
+    ptx.sync_block()
+    return ptx.warp_largest([board.moved(jnp.minimum(thread.lane, scratch.shape[0] - 1)).load(1)])
+
+
 def narrow(x: Array, axes: int | tuple[int, ...]) -> tuple[Array, Array]:
     """`x` scaled and in float16, and the largest finite magnitudes along `axes`, by which it was scaled."""
     x = x.astype(jnp.float32)
@@ -23,8 +38,14 @@ def narrow(x: Array, axes: int | tuple[int, ...]) -> tuple[Array, Array]:
     return (x * factors(largest)[0]).astype(jnp.float16), largest
 
 
+def by_gate(w: Array, width: int) -> Array:
+    """(sets, H, gates * H) as (sets, width, gates, width), padded with zeros."""
+    sets, hidden, *_ = w.shape
+    return jnp.pad(w.reshape(sets, hidden, -1, hidden), [(0, 0), (0, width - hidden), (0, 0), (0, width - hidden)])
+
+
 def narrow_weights(w_hh: Array, width: int, backward: bool) -> tuple[Array, Array]:
-    """(sets, H, gates * H) as float16 (sets, width, gates, width), and each output's magnitude (sets, outputs)."""
+    """`by_gate` in scaled float16, and each output's magnitude, (sets, outputs)."""
     sets, hidden, _ = w_hh.shape
     w, largest = narrow(w_hh.reshape(sets, hidden, -1, hidden), (2, 3) if backward else 1)
-    return jnp.pad(w, [(0, 0), (0, width - hidden), (0, 0), (0, width - hidden)]), largest.reshape(sets, -1)
+    return by_gate(w, width), largest.reshape(sets, -1)

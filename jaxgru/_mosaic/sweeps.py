@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgru._mosaic import sequence, step, tuning, wide
+from jaxgru._mosaic import large_step, sequence, step, tuning, wide
 from jaxgru._problem import Gradients, Inputs, Mask, Outputs, Record, Spec, Weights
 
 
@@ -25,10 +25,12 @@ def _driver(w_hh: Array, sequences: Array) -> Any:
 
 
 def _forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> Any:
-    *_, steps, _, features = inputs.xs.shape
-    kernel = step.forward if steps == 1 and features > 0 else _driver(weights.w_hh, inputs.xs).forward
-    odd = weights.w_hh.shape[1] % 2 == 1
-    return _in_whole_words(lambda *args: kernel(spec, *args, keep), odd, inputs.xs.dtype, weights, inputs)  # type: ignore[call-arg]
+    (sets, outer, steps, inner, features), hidden = inputs.xs.shape, weights.w_hh.shape[1]
+    kernel = _driver(weights.w_hh, inputs.xs).forward
+    if steps == 1 and features > 0:
+        large = tuning.step_kernel(inputs.xs.dtype, sets, outer * inner, features, hidden) == "large"
+        kernel = large_step.forward if large else step.forward
+    return _in_whole_words(lambda *args: kernel(spec, *args, keep), hidden % 2 == 1, inputs.xs.dtype, weights, inputs)
 
 
 def forward(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:

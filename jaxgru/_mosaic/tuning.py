@@ -1,7 +1,7 @@
 """How the kernels divide a problem: small rules of the shape, with no search at run time."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from jaxgru._cells import Cell
 
@@ -84,14 +84,26 @@ def sweep_config(cell: Cell, hidden: int, sets: int, rows: int) -> SweepConfig:
     return SweepConfig(blocks, units, warps, min(fitting, default=warps), resident, stages=4 if hidden <= 256 else 3)
 
 
-def step_is_faster(rows: int, features: int, hidden: int) -> bool:
-    """Whether the fused step beats XLA's separate matmuls, which make better use of the chip once they are large."""
-    return max(rows, 16) * hidden * (features + hidden) <= 2**25
+def step_kernel(dtype: Any, sets: int, rows: int, features: int, hidden: int) -> Literal["fused", "large"] | None:
+    """Which kernel is faster than XLA alone for a single step, if any.
+
+    XLA's matmuls make better use of the chip than the fused kernel once they are large. In float32, many rows repay
+    the narrowing of the weights, if little is lost by padding both matmuls to one depth.
+    """
+    if max(sets * rows, 16) * hidden * (features + hidden) <= 2**25:
+        return "fused"
+    depth, alike = max(features, hidden), 128 <= hidden <= 2 * features <= 8 * hidden
+    return "large" if dtype == "float32" and alike and depth <= min(4 * rows, 2048) else None
 
 
 def transposing_pays(dtype: Any, steps: int, features: int, hidden: int) -> bool:
     """Whether to transpose the inputs of a weight gradient. TF32 matmuls are slow if both operands lie row by row."""
-    return dtype == "float32" and steps > 1 and min(features, hidden) >= 384
+    return dtype == "float32" and steps > 1 and min(features, hidden) > 512
+
+
+def merging_pays(steps: int, hidden: int) -> bool:
+    """Whether XLA may merge weight gradients that share an operand. If wide, it copies the others side by side."""
+    return steps == 1 or hidden <= 128
 
 
 def step_config(hidden: int, sets: int, rows: int) -> StepConfig:

@@ -1,7 +1,7 @@
 """The sweeps for weights that cannot stay on the chip: each step is XLA's matmul, then one kernel for the rest.
 
 A block takes one row. It updates the sequences in place, and leaves the next matmul's operand in scaled float16
-(see `scaling`). The arrays are those of `sequence`.
+(see `scaling`), or in bfloat16 if that is the call's dtype. The arrays are those of `sequence`.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from jaxgru import _masking
 from jaxgru._cells import Tiles
 from jaxgru._mosaic import pointwise, ptx, scaling
 from jaxgru._mosaic.layout import Layout
-from jaxgru._mosaic.memory import Place, Shared, Table, divide, launch, load_all, store_all, tables
-from jaxgru._problem import Gradients, Inputs, Mask, Outputs, Pre, Record, Spec, Weights, join
+from jaxgru._mosaic.memory import Place, Table, divide, launch, load_all, store_all, tables
+from jaxgru._problem import Gradients, Inputs, Mask, Outputs, Pre, Record, Spec, Weights, total
 
 VECTOR, UNROLL = 4, 8
 
@@ -31,6 +31,82 @@ class _Step(NamedTuple):
     product: Tiles
 
 
+class _Operand(NamedTuple):
+    """A matmul's operand, and the magnitudes by which it was scaled, if it was."""
+
+    values: Any
+    largest: Any
+
+
+class _Matmul:
+    """The recurrent matmul: what XLA does between the kernels, and how a kernel reads its result and feeds the next.
+
+    Backward, each gate has a product of its own. One deep product would leave most processors idle, or cost a launch
+    to add up its parts.
+    """
+
+    def __init__(self, w_hh: Array, rows: int, backward: bool) -> None:
+        self.sets, self.hidden, self.rows, self.backward = *w_hh.shape[:2], rows, backward
+        self.width, self.scaled = 16 * -(-self.hidden // 16), w_hh.dtype != jnp.bfloat16
+        self.parts = w_hh.shape[2] // self.hidden if backward else 1
+        self.w = _Operand(scaling.by_gate(w_hh, self.width), None)
+        if self.scaled:
+            self.w = _Operand(*scaling.narrow_weights(w_hh, self.width, backward))
+
+    def start(self, first: Array | None) -> _Operand:
+        """The first operand: a state, or zeros."""
+        rows = self.sets, self.rows
+        if first is None:
+            zeros = jnp.zeros((*rows, self.parts * self.width), self.w.values.dtype)
+            return _Operand(zeros, jnp.zeros((*rows, 1), jnp.float32) if self.scaled else None)
+        first = lax.optimization_barrier(first)  # XLA would take seconds to work out the scales of a zero carry.
+        first = jnp.pad(first.reshape(*rows, self.hidden), [(0, 0), (0, 0), (0, self.width - self.hidden)])
+        return _Operand(*scaling.narrow(first, 2)) if self.scaled else _Operand(first.astype(jnp.bfloat16), None)
+
+    def __call__(self, values: Array) -> Array:
+        """(sets, parts, rows, outputs), still scaled."""
+        values, w = values.reshape(self.sets, self.rows, self.parts, self.width), self.w.values
+        w = w if self.backward else w.reshape(self.sets, self.width, 1, -1)
+        equation = "srpk,snpk->sprn" if self.backward else "srpk,skpn->sprn"
+        dtype = jnp.float32 if self.scaled else jnp.bfloat16
+        return jnp.einsum(equation, values, w, precision=lax.Precision.DEFAULT, preferred_element_type=dtype)
+
+    def finish(self, last: _Operand) -> Array:
+        """The backward sweep's last product, which no kernel reads."""
+        product = self(last.values).sum(1, dtype=jnp.float32)[..., : self.hidden]
+        if self.scaled:
+            product = product * scaling.factors(last.largest)[1] * scaling.factors(self.w.largest)[1][:, None]
+        return product
+
+    def _padded(self, row: Place) -> Place:
+        return row._replace(extent=self.width - row.column)
+
+    def read(self, product: Any, largest: Any, w_largest: Any, row: Place, units: Place) -> Tiles:
+        """In a kernel, a thread's tiles of the product."""
+        first, table = row.row + units.row * (self.parts - 1) * self.rows, Table(product, self.width, VECTOR)
+        parts = [table.load(self._padded(row)._replace(row=first + i * self.rows)) for i in range(self.parts)]
+        tiles = tuple(total(terms, terms[0]) for terms in zip(*parts, strict=True))
+        if not self.scaled:
+            return tiles
+        inverse = scaling.factors(ptx.load_global(Table(largest, 1, 1).span(pointwise.flags_at(row)), 1))[1]
+        pairs = zip(tiles, Table(w_largest, self.hidden, VECTOR).load(units), strict=True)
+        return tuple(tile * inverse * scaling.factors(magnitude)[1] for tile, magnitude in pairs)
+
+    def write(self, refs: _Operand, tiles: Tiles, row: Place, thread: ptx.Thread, scratch: Any) -> None:
+        """In a kernel, stores a thread's tiles of the next operand. The block's warps meet here."""
+        if self.scaled:
+            largest = scaling.block_largest(tiles, thread, scratch)
+            Table(refs.largest, 1, 1).store(_by_one_thread(row), [largest])
+            tiles = tuple(tile * scaling.factors(largest)[0] for tile in tiles)
+        else:
+            ptx.sync_block()
+        Table(refs.values, self.width, VECTOR).store(self._padded(row), tiles)
+
+
+def _by_one_thread(row: Place) -> Place:
+    return pointwise.flags_at(row)._replace(extent=1 - row.column)
+
+
 def _sweep(
     spec: Spec,
     w_hh: Array,
@@ -40,68 +116,41 @@ def _sweep(
     given: Any,
     loop: Any,
     mask: Mask,
-) -> tuple[Array, Any]:
+) -> tuple[Any, Any]:
     """Repeats the matmul and `body(step, given, loop) -> next operand`, which updates the tables in `loop`.
 
     Forward, the operand is the state, and `first` the one to start from. Backward, `first` is `None`, the operand
-    is the gates' gradients, and it starts as zero. Returns the product of the last operand, and `loop`.
+    is the gates' gradients, and it starts as zero. Returns the backward sweep's last product, and `loop`.
     """
-    hidden, backward, rows = w_hh.shape[1], first is None, (layout.sets, layout.rows)
-    width, warps = 16 * -(-hidden // 16), 4 * -(-hidden // (128 * VECTOR))
-    w, w_largest = scaling.narrow_weights(w_hh, width, backward)
-    w = w.reshape(layout.sets, width, -1)
+    hidden, matmul, flags = w_hh.shape[1], _Matmul(w_hh, layout.rows, first is None), pointwise.widen_mask(mask)
+    warps = 4 * -(-hidden // (128 * VECTOR))
+    name = f"jaxgru_{spec.cell.name.lower()}_wide_{'backward' if matmul.backward else 'forward'}"
 
-    def multiply(operand: Array) -> Array:
-        equation = "srk,snk->srn" if backward else "srk,skn->srn"
-        return jnp.einsum(equation, operand, w, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
-
-    def kernel(thread: ptx.Thread, refs: Any, updated: Any, operand_ref: Any, scratch: Any) -> None:
+    def kernel(thread: ptx.Thread, refs: Any, updated: Any, values_ref: Any, scratch: Any) -> None:
         (product_ref, w_largest_ref, given_refs, mask_refs), (counter_ref, largest_ref, loop_refs) = refs, updated
-        column = (thread.warp * 32 + thread.lane) * VECTOR
-        row, padded = Place(thread.cluster, column, hidden - column), Place(thread.cluster, column, width - column)
-        units, scalar = row._replace(row=divide(row.row, layout.rows)[0]), Place(row.row, jnp.int32(0), jnp.int32(1))
-        step, largest = (ptx.load_global(Table(ref, 1, 1).span(scalar), 1) for ref in (counter_ref, largest_ref))
-        now, inverse = row._replace(row=layout.start(row.row) + step * layout.stride), scaling.factors(largest)[1]
-        pairs = zip(
-            Table(product_ref, width, VECTOR).load(padded),
-            Table(w_largest_ref, hidden, VECTOR).load(units),
-            strict=True,
-        )
-        product = tuple(tile * inverse * scaling.factors(magnitude)[1] for tile, magnitude in pairs)
+        column, counter = (thread.warp * 32 + thread.lane) * VECTOR, Table(counter_ref, 1, 1)
+        row = Place(thread.cluster, column, hidden - column)
+        step = ptx.load_global(counter.span(pointwise.flags_at(row)), 1)
+        units = row._replace(row=divide(row.row, layout.rows)[0])
+        now = row._replace(row=layout.start(row.row) + step * layout.stride)
+        product = matmul.read(product_ref, largest_ref, w_largest_ref, row, units)
         views = tables((given_refs, loop_refs), hidden, VECTOR)
         operand = body(_Step(units, row, now, pointwise.load_mask(tables(mask_refs, 1, 1), now), product), *views)
-
-        board = Shared.of(scratch)
-        board.moved(thread.warp).store(ptx.warp_largest(operand), thread.lane == 0)
-        ptx.sync_block()
-        largest = ptx.warp_largest([board.moved(jnp.minimum(thread.lane, warps - 1)).load(1)])
-        Table(operand_ref, width, VECTOR).store(padded, [tile * scaling.factors(largest)[0] for tile in operand])
-        scalar = scalar._replace(extent=1 - column)
-        store_all(tables((counter_ref, largest_ref), 1, 1), scalar, [step + 1, largest])
+        matmul.write(_Operand(values_ref, largest_ref), operand, row, thread, scratch)
+        counter.store(_by_one_thread(row), [step + 1])  # Every warp has read it by now.
 
     @jax.jit  # One trace and one kernel for all the unrolled steps.
-    def turn(state: tuple[Array, Any]) -> tuple[Array, Any]:
-        operand, updated = state
-        inputs, result = (
-            (multiply(operand), w_largest, given, flags),
-            jax.ShapeDtypeStruct(operand.shape, operand.dtype),
-        )
-        name = f"jaxgru_{spec.cell.name.lower()}_wide_{'backward' if backward else 'forward'}"
+    def turn(values: Array, updated: Any) -> tuple[Array, Any]:
+        inputs = matmul(values), matmul.w.largest, given, flags
+        result = jax.ShapeDtypeStruct(values.shape, values.dtype)
         grid = {"clusters": layout.sets * layout.rows, "blocks": 1, "warps": warps}
         board = jax.ShapeDtypeStruct((warps,), jnp.float32)
-        updated, operand = launch(kernel, inputs, updated, result, board, name=name, **grid)
-        return operand, updated
+        return launch(kernel, inputs, updated, result, board, name=name, **grid)[::-1]
 
-    operand, largest = jnp.zeros((*rows, w.shape[2]), jnp.float16), jnp.zeros((*rows, 1), jnp.float32)
-    if first is not None:
-        first = lax.optimization_barrier(first)  # XLA would take seconds to work out the scales of a zero carry.
-        operand, largest = scaling.narrow(
-            jnp.pad(first.reshape(*rows, hidden), [(0, 0), (0, 0), (0, width - hidden)]), 2
-        )
-    flags, state = pointwise.widen_mask(mask), (operand, (jnp.zeros((*rows, 1), jnp.int32), largest, loop))
-    operand, (_, largest, loop) = lax.fori_loop(0, layout.steps, lambda _, state: turn(state), state, unroll=UNROLL)
-    product = multiply(operand).reshape(*rows, -1, width)[..., :hidden].reshape(*rows, -1)
-    return product * scaling.factors(largest)[1] * scaling.factors(w_largest)[1][:, None], loop
+    (values, largest), counter = matmul.start(first), jnp.zeros((layout.sets, layout.rows, 1), jnp.int32)
+    start = values, (counter, largest, loop)
+    values, (_, largest, loop) = lax.fori_loop(0, layout.steps, lambda _, state: turn(*state), start, unroll=UNROLL)
+    return matmul.finish(_Operand(values, largest)) if matmul.backward else None, loop
 
 
 def forward(spec: Spec, weights: Weights, inputs: Inputs, keep: bool) -> tuple[Outputs, Record | None]:
@@ -157,5 +206,5 @@ def backward(spec: Spec, w_hh: Array, rows: tuple[Record, Mask, Outputs]) -> Gra
     dh, ((direct, dinitial), dpre) = _sweep(
         spec, w_hh, layout, body, None, (dys, kept.states), loop, Mask(earlier, valid)
     )
-    dbias = join(tuple(part.sum(2, dtype=jnp.float32) for part in dpre if part is not None))
+    dbias = dpre.over_time(jnp.float32)
     return Gradients(*_masking.unrestart(direct, dh.reshape(direct[0].shape), dinitial, last), dbias, dpre)
