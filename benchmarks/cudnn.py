@@ -42,7 +42,8 @@ def _time(call: Callable[[], Any]) -> float:
     with torch.cuda.stream(stream):
         call()
     torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph):
+    # On the stream that was warmed up, and whatever JAX's threads do meanwhile.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
         call()
     return min(median_ms(run, lambda _: torch.cuda.synchronize()) for run in (call, graph.replay))
 

@@ -38,8 +38,8 @@ def _ratio(title: str, peers: Sequence[str] = PEERS, of: str = "jaxgru") -> Colu
     return title, lambda row: f"{speedup(row, peers, of):.2f}×"
 
 
-def _share_of_flax(title: str, key: str) -> Column:
-    return title, lambda row: f"{row['contenders']['jaxgru'][key] / row['contenders']['flax'][key]:.2f}×"
+def _share(title: str, key: str, of: str = "jaxgru", to: str = "flax") -> Column:
+    return title, lambda row: f"{row['contenders'][of][key] / row['contenders'][to][key]:.2f}×"
 
 
 def _table(rows: list[Row], *columns: Column) -> str:
@@ -91,12 +91,34 @@ def _ppo(rows: list[Row]) -> str:
 
 
 MEMORY = [_figure(f"{NAMES[name]} MiB", name, "temporary_mib", ".0f") for name in ("jaxgru", "flax")]
+COMPILE = [_figure(f"{NAMES[name]} s", name, "compile_s", ".1f") for name in ("jaxgru", "flax")]
 
 # For each block that is a plain table: its section, and its columns.
 TABLES: dict[str, tuple[str, list[Column]]] = {
-    "memory": ("train", [*MEMORY, _share_of_flax("Ratio", "temporary_mib")]),
+    "memory": ("train", [*MEMORY, _share("Ratio", "temporary_mib")]),
     "xla": ("train", [_figure('`"xla"` ms', "xla"), _figure("Tuned ms", "tuned"), _ratio("Ratio", ["tuned"], "xla")]),
     "act": ("act", [_per_step("jaxgru µs", "jaxgru"), _per_step("Flax µs", "flax"), _ratio("vs Flax"), ERROR]),
+    "compile": ("compile", [*COMPILE, _share("Ratio", "compile_s")]),
+    "remat": (
+        "remat",
+        [
+            *(_figure(f"{title} ms", name) for name, title in (("jaxgru", "Default"), ("remat", "`remat`"))),
+            _share("Time", "ms", "remat", "jaxgru"),
+            *(
+                _figure(f"{title} MiB", name, "temporary_mib", ".0f")
+                for name, title in (("jaxgru", "Default"), ("remat", "`remat`"), ("flax", "Flax"))
+            ),
+            _share("Memory, of Flax's", "temporary_mib", "remat"),
+        ],
+    ),
+    "scaling": (
+        "scaling",
+        [
+            _figure("ms", "jaxgru", spec=".3f"),
+            _figure("MiB", "jaxgru", "temporary_mib", ".0f"),
+            _figure("Compile s", "jaxgru", "compile_s", ".1f"),
+        ],
+    ),
     "accuracy": ("accuracy", [ERROR, FLAX_ERROR]),
     "cpu": (
         "cpu",
@@ -121,7 +143,7 @@ def blocks() -> dict[str, str]:
         "grid": _grid(rows["grid"]),
         "ppo": _ppo(rows["ppo"]),
         **{name: _race(rows[name]) for name in ("train", "bfloat16", "forward")},
-        **{name: _table(rows[section], *columns) for name, (section, columns) in TABLES.items()},
+        **{name: _table(rows[section], *columns) for name, (section, columns) in TABLES.items() if section in rows},
     }
 
 

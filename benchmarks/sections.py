@@ -34,6 +34,7 @@ SECTIONS = {
     "forward": [Case(shape, mode="forward") for shape in SUITE],
     "act": [Case(Shape("gru", 256, *size), ("jaxgru", "flax"), "act") for size in ((64, 128), (1024, 512))],
     "remat": [Case(SUITE[row], ("jaxgru", "remat", "flax")) for row in (4, 8)],
+    "compile": [Case(shape, ("jaxgru", "flax")) for shape in SUITE],  # Only with one job are its times fair.
     "accuracy": [Case(shape, ("jaxgru", "flax"), reset_rate=0, long_memory=True) for shape in _LONG]
     + [Case(_LONG[0], ("jaxgru", "flax"), reset_rate=0, long_memory=True, cotangent=c) for c in (1e-8, 1e4)]
     + [Case(_LONG[0], ("jaxgru", "flax"), dtype="bfloat16", reset_rate=0, long_memory=True)],
