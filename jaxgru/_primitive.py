@@ -115,8 +115,10 @@ class Sweep:
         weights, rows = call.tree.unflatten(ctx.avals_in)
         w_hh, sequence = (weights, rows[2].ys) if self is backward else (weights.w_hh, rows.xs)
         (*_, steps, _, features), sets = sequence.shape, math.prod(w_hh.shape[:-2])
+        if steps != 1:
+            return False
         kernel = step_kernel(w_hh.dtype, sets, math.prod(sequence.shape[:-1]) // max(sets, 1), features, w_hh.shape[-2])
-        return steps == 1 and (kernel != "fused" if self is backward else kernel is None)
+        return kernel != "fused" if self is backward else kernel is None
 
     def _launch(self, call: _Call, *operands: Array) -> list[Array]:
         """Folds the leading axes into the kernels' two: those with weights of their own, then those that share them."""
