@@ -111,14 +111,7 @@ TABLES: dict[str, tuple[str, list[Column]]] = {
             _share("Memory, of Flax's", "temporary_mib", "remat"),
         ],
     ),
-    "scaling": (
-        "scaling",
-        [
-            _figure("ms", "jaxgru", spec=".3f"),
-            _figure("MiB", "jaxgru", "temporary_mib", ".0f"),
-            _figure("Compile s", "jaxgru", "compile_s", ".1f"),
-        ],
-    ),
+    "scaling": ("scaling", [_figure("ms", "jaxgru", spec=".3f"), _figure("MiB", "jaxgru", "temporary_mib", ".0f")]),
     "accuracy": ("accuracy", [ERROR, FLAX_ERROR]),
     "cpu": (
         "cpu",
