@@ -81,7 +81,8 @@ def _sweep(spec: Spec, weights: Weights, inputs: Inputs) -> tuple[Outputs, Tiles
         new, _ = _masking.advance(spec.cell, _through(spec, _once), state, pre, valid)
         return new, (new, _keep(spec, seen, pre))
 
-    carry, (states, kept) = lax.scan(step, inputs.carry, (inputs.xs, inputs.mask), reverse=spec.reverse)
+    carry, stacked = lax.scan(step, inputs.carry, (inputs.xs, inputs.mask), reverse=spec.reverse)
+    states, kept = stacked
     return Outputs(carry, _masking.blank(states[-1:], inputs.mask.valid)[0].astype(inputs.xs.dtype)), states, kept
 
 
