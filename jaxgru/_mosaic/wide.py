@@ -16,7 +16,7 @@ from jaxgru._cells import Tiles
 from jaxgru._mosaic import pointwise, ptx, scaling
 from jaxgru._mosaic.layout import Layout
 from jaxgru._mosaic.memory import Place, Table, divide, launch, load_all, store_all, tables
-from jaxgru._problem import Gradients, Inputs, Mask, Outputs, Pre, Record, Spec, Weights
+from jaxgru._problem import Gradients, Inputs, Mask, Outputs, Pre, Record, Spec, Weights, total
 
 VECTOR, UNROLL = 4, 8
 
@@ -86,7 +86,7 @@ class _Matmul:
         """In a kernel, a thread's tiles of the product."""
         first, table = row.row + units.row * (self.parts - 1) * self.rows, Table(product, self.width, VECTOR)
         parts = [table.load(self._padded(row)._replace(row=first + i * self.rows)) for i in range(self.parts)]
-        tiles = tuple(sum(others, term) for term, *others in zip(*parts, strict=True))
+        tiles = tuple(total(terms, terms[0]) for terms in zip(*parts, strict=True))
         if not self.scaled:
             return tiles
         inverse = scaling.factors(ptx.load_global(Table(largest, 1, 1).span(pointwise.flags_at(row)), 1))[1]
