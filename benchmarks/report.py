@@ -15,6 +15,7 @@ from benchmarks.tables import Row, label, markdown, speedup
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
 NAMES = {"jaxgru": "jaxgru", "flax": "Flax", "tuned": "Tuned scan", "torch": "cuDNN"}
+CARD, OTHER_CARD = "NVIDIA H200", "NVIDIA H100"
 
 Column = tuple[str, Callable[[Row], str]]
 
@@ -23,8 +24,8 @@ def runs() -> list[dict[str, Any]]:
     return [json.loads(path.read_text()) for path in sorted((ROOT / "benchmarks/results").glob("*.json"))]
 
 
-def sections() -> dict[str, list[Row]]:
-    return {name: rows for run in runs() for name, rows in run["sections"].items()}
+def sections(device: str = CARD) -> dict[str, list[Row]]:
+    return {name: rows for run in runs() if device in run["device"] for name, rows in run["sections"].items()}
 
 
 def _figure(title: str, contender: str, key: str = "ms", spec: str = ".2f") -> Column:
@@ -56,6 +57,13 @@ def _race(rows: list[Row]) -> str:
     times = (_figure(f"{title} ms", name, spec=".3f" if name == "jaxgru" else ".2f") for name, title in NAMES.items())
     table = _table(rows, *times, _ratio("vs best peer"), _ratio("vs Flax", ["flax"]), ERROR, FLAX_ERROR)
     return f"{table}\n\n{_means(rows)}"
+
+
+def _both_dtypes(single: list[Row], half: list[Row]) -> str:
+    columns = _figure("ms", "jaxgru", spec=".3f"), _ratio("vs best peer"), ERROR
+    header = ["Shape (T, B, H)", "float32 ms", "vs best peer", "Error", "bfloat16 ms", "vs best peer", "Error"]
+    pairs = zip(single, half, strict=True)
+    return markdown(header, ([label(pair[0]), *(cell(row) for row in pair for _, cell in columns)] for pair in pairs))
 
 
 def _floors(rows: list[Row]) -> str:
@@ -127,7 +135,8 @@ TABLES: dict[str, tuple[str, list[Column]]] = {
 
 def blocks() -> dict[str, str]:
     """The text for each `<!-- generated: name -->` block in the pages."""
-    rows = sections()
+    other = sections(OTHER_CARD)
+    rows = other | sections(CARD) | sections("cpu")
     machines = [[f"`{r['command']}`", r["device"], r["jax"], r["torch"], str(r["cudnn"] or "")] for r in runs()]
     return {
         "headline": _means(rows["train"]),
@@ -135,8 +144,9 @@ def blocks() -> dict[str, str]:
         "floors": _floors(rows["train"]),
         "grid": _grid(rows["grid"]),
         "ppo": _ppo(rows["ppo"]),
+        "other_card": _both_dtypes(other["train"], other["bfloat16"]),
         **{name: _race(rows[name]) for name in ("train", "bfloat16", "forward")},
-        **{name: _table(rows[section], *columns) for name, (section, columns) in TABLES.items() if section in rows},
+        **{name: _table(rows[section], *columns) for name, (section, columns) in TABLES.items()},
     }
 
 
@@ -168,8 +178,7 @@ def main() -> None:
     for page in PAGES:
         page.write_text(filled(page.read_text()))
     figure = Figure(figsize=(8, 4.2), layout="constrained")
-    device = next(run["device"] for run in runs() if "train" in run["sections"])
-    figure.suptitle(f"Forward and backward pass in float32 at (T, B, H), {device}")
+    figure.suptitle(f"Forward and backward pass in float32 at (T, B, H), {CARD}")
     chart(figure.add_subplot(), sections()["train"])
     figure.savefig(ROOT / "docs/speed.png", dpi=110)
 
