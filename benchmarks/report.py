@@ -59,13 +59,6 @@ def _race(rows: list[Row]) -> str:
     return f"{table}\n\n{_means(rows)}"
 
 
-def _both_dtypes(single: list[Row], half: list[Row]) -> str:
-    columns = _figure("ms", "jaxgru", spec=".3f"), _ratio("vs best peer"), ERROR
-    header = ["Shape (T, B, H)", "float32 ms", "vs best peer", "Error", "bfloat16 ms", "vs best peer", "Error"]
-    pairs = zip(single, half, strict=True)
-    return markdown(header, ([label(pair[0]), *(cell(row) for row in pair for _, cell in columns)] for pair in pairs))
-
-
 def _floors(rows: list[Row]) -> str:
     def line(row: Row) -> list[str]:
         floors, ms = floors_ms(Shape(*row["shape"])), row["contenders"]["jaxgru"]["ms"]
@@ -144,7 +137,9 @@ def blocks() -> dict[str, str]:
         "floors": _floors(rows["train"]),
         "grid": _grid(rows["grid"]),
         "ppo": _ppo(rows["ppo"]),
-        "other_card": _both_dtypes(other["train"], other["bfloat16"]),
+        "other_card": _table(
+            other["train"] + other["bfloat16"], _figure("ms", "jaxgru", spec=".3f"), _ratio("vs best peer"), ERROR
+        ),
         **{name: _race(rows[name]) for name in ("train", "bfloat16", "forward")},
         **{name: _table(rows[section], *columns) for name, (section, columns) in TABLES.items()},
     }
