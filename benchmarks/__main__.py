@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs
 
 from benchmarks import runner, tables
 from benchmarks.problems import Shape
-from benchmarks.sections import CONTENDERS, SECTIONS, Case, select, variables
+from benchmarks.sections import CONTENDERS, SECTIONS, Case, select, target
 
 
 def plan(args: argparse.Namespace) -> list[tuple[str, Case]]:
@@ -21,7 +21,7 @@ def plan(args: argparse.Namespace) -> list[tuple[str, Case]]:
     if unknown := [name for name in (*args.contenders, *args.also) if name.partition("@")[0] not in CONTENDERS]:
         raise ValueError(f"the contenders are {', '.join(CONTENDERS)}, but got {unknown[0]!r}")
     for name in (*args.contenders, *args.also):
-        variables(name)  # It raises on a wrong setting.
+        target(name)  # It raises on a wrong one.
     named = []
     for section, cases in map(select, args.sections):
         for case in [cases[0]._replace(shape=shape) for shape in args.shapes] if args.shapes else cases:
@@ -35,7 +35,7 @@ def plan(args: argparse.Namespace) -> list[tuple[str, Case]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     sections = f"of {', '.join(SECTIONS)}; train:1,5 or layers:speech takes only those rows"
-    choices = f"only these, of {', '.join(CONTENDERS)}; jaxgru@sm_89,skip_padding runs with those settings"
+    choices = f"only these, of {', '.join(CONTENDERS)}; jaxgru@sm_89 runs with that JAXGRU_TARGET"
     parser.add_argument("--sections", nargs="+", default=["train"], help=sections)
     parser.add_argument("--shapes", nargs="+", type=Shape.parse, help="rows of the suite, or cell,T,B,H[,seeds]")
     parser.add_argument("--contenders", nargs="+", default=[], help=choices)

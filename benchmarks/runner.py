@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from multiprocessing.connection import Connection
 from typing import Any
-from unittest import mock
 
 import jax
 import torch
@@ -21,7 +20,7 @@ import jaxgru
 from benchmarks import cudnn, exact, layers
 from benchmarks.contenders import Contender, contenders, work
 from benchmarks.problems import Data, Shape, draw
-from benchmarks.sections import Case, variables
+from benchmarks.sections import Case, target
 from benchmarks.timing import Prepared, compile_call, median_ms
 
 
@@ -59,6 +58,17 @@ def _sparing_the_rest(what: str) -> Iterator[None]:
         print(f"{what} failed:", traceback.format_exc(), sep="\n", file=sys.stderr)
 
 
+@contextmanager
+def _limited_to(name: str | None) -> Iterator[None]:
+    """Restores only this variable, as Mosaic sets others when it is first imported."""
+    before = os.environ.get("JAXGRU_TARGET", "")
+    os.environ["JAXGRU_TARGET"] = name or before
+    try:
+        yield
+    finally:
+        os.environ["JAXGRU_TARGET"] = before
+
+
 def _say(doing: str, case: Case) -> None:
     print(time.strftime("%X"), doing, case.mode, case.dtype, case.shape, file=sys.stderr)
 
@@ -69,7 +79,7 @@ def _prepare(case: Case, deadline: float = math.inf) -> dict[str, list[Prepared]
         prepare = _preparer(case)
         for contender in itertools.takewhile(lambda _: time.time() < deadline, case.contenders):
             _say(f"compiling {contender}:", case)
-            with _sparing_the_rest(f"On {case.shape}, {contender}"), mock.patch.dict(os.environ, variables(contender)):
+            with _sparing_the_rest(f"On {case.shape}, {contender}"), _limited_to(target(contender)):
                 prepared[contender] = prepare(contender.partition("@")[0])
         torch.cuda.empty_cache()
     return prepared

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from benchmarks.problems import CPU_SUITE, LAYERS, SUITE, Layer, Shape
-from jaxgru._devices import ARCHITECTURES, EXPERIMENTS
+from jaxgru._devices import ARCHITECTURES
 
 PEERS = ("flax", "tuned", "torch")
 CONTENDERS = ("jaxgru", "xla", "remat", "wrapped", "converted", *PEERS)
@@ -17,7 +17,7 @@ _ONLY = {
 class Case(NamedTuple):
     """`mode` is "train", "forward", "act", "layer" or "ppo". The three fields after `dtype` are `problems.draw`'s.
 
-    A contender's name may end in `@` and some settings: see `variables`.
+    A contender's name may end in `@` and a target.
     """
 
     shape: Shape
@@ -36,14 +36,12 @@ class Case(NamedTuple):
         return name in _ONLY.get(self.mode, CONTENDERS)
 
 
-def variables(contender: str) -> dict[str, str]:
-    """The environment that `name@setting,setting` asks for. A setting is a target or an experiment."""
-    settings = contender.partition("@")[2].split(",") if "@" in contender else []
-    if unknown := [name for name in settings if name not in (*ARCHITECTURES, *EXPERIMENTS)]:
-        known = f"the targets are {', '.join(ARCHITECTURES)} and the experiments {', '.join(EXPERIMENTS)}"
-        raise ValueError(f"{known}, but got {unknown[0]!r}")
-    kinds = {"JAXGRU_TARGET": ARCHITECTURES, "JAXGRU_EXPERIMENTS": EXPERIMENTS}
-    return {key: text for key, names in kinds.items() if (text := ",".join(s for s in settings if s in names))}
+def target(contender: str) -> str | None:
+    """The `JAXGRU_TARGET` that `name@target` asks for."""
+    _, at, name = contender.partition("@")
+    if at and name not in ARCHITECTURES:
+        raise ValueError(f"the targets are {', '.join(ARCHITECTURES)}, but got {name!r}")
+    return name or None
 
 
 def _grid() -> list[Shape]:

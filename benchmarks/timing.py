@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-ROUNDS, ROUND_SECONDS = 7, 0.015
+ROUNDS, ROUND_SECONDS, WARM_UP_SECONDS = 7, 0.015, 0.1
 
 
 class Prepared(NamedTuple):
@@ -45,5 +45,6 @@ def median_ms(call: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_un
         return (time.perf_counter() - start) / calls
 
     seconds(1)
+    seconds(int(WARM_UP_SECONDS / seconds(2)) or 1)  # The host dispatches a program's first calls more slowly.
     calls = max(2, round(ROUND_SECONDS / seconds(2)))
     return 1e3 * statistics.median(seconds(calls) for _ in range(ROUNDS))

@@ -39,8 +39,6 @@ ARCHITECTURES = {
 # Mosaic ends the process if a cluster does not fit, which CUDA allows for on small parts and MIG slices.
 _FEWEST_PROCESSORS_FOR_CLUSTERS = 32
 
-EXPERIMENTS = ("float16_matmuls", "skip_padding")  # Designs that no card has run, and so no call takes by default.
-
 
 @dataclass(frozen=True)
 class Device:
@@ -51,7 +49,6 @@ class Device:
     architecture: Architecture | None = None
     processors: int = 0
     obstacle: str | None = None
-    experiments: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
         return self.kind if self.architecture is None else f"{self.kind} ({self.architecture.name})"
@@ -79,15 +76,6 @@ def target() -> Architecture | None:
     return ARCHITECTURES[name] if name else None
 
 
-def experiments() -> frozenset[str]:
-    """The designs that `JAXGRU_EXPERIMENTS` names."""
-    text = os.environ.get("JAXGRU_EXPERIMENTS", "")
-    names = frozenset(filter(None, text.split(",")))
-    if not names.issubset(EXPERIMENTS):
-        raise ValueError(f"JAXGRU_EXPERIMENTS must be some of {','.join(EXPERIMENTS)}, but got {text!r}.")
-    return names
-
-
 def locate(xs: object) -> jax.Device:
     """The JAX device on which a call on `xs` runs, as far as can be known while it is traced."""
     if isinstance(xs, jax.Array) and not isinstance(xs, jax.core.Tracer) and xs.committed:
@@ -100,7 +88,7 @@ def describe(jax_device: jax.Device) -> Device:
     """The record of a JAX device, under the limits of `JAXGRU_TARGET`."""
     limits = target()
     if limits is not None and jax.default_backend() == "cpu":
-        return replace(Device.typical(limits.name), experiments=experiments())
+        return Device.typical(limits.name)
     device, own = Device(jax_device.platform, jax_device.device_kind), _architecture(jax_device)
     if own is None:
         needs = f"the kernels need an NVIDIA GPU of {', '.join(ARCHITECTURES)}"
@@ -112,7 +100,7 @@ def describe(jax_device: jax.Device) -> Device:
         return replace(device, obstacle=f"the kernels need GPUs of one kind, and this process has {kinds}")
     if limits is not None and (limits.shared_memory > own.shared_memory or limits.clusters > own.clusters):
         raise ValueError(f"JAXGRU_TARGET is {limits.name}, which needs more than {device.kind} ({own.name}) has.")
-    return replace(device, architecture=limits or own, processors=jax_device.core_count, experiments=experiments())
+    return replace(device, architecture=limits or own, processors=jax_device.core_count)
 
 
 def _architecture(jax_device: jax.Device) -> Architecture | None:

@@ -5,7 +5,7 @@
 Each configuration that the rules pick for a GRU or an LSTM, at either precision, on a typical or a small card, is
 compiled with both masks for one architecture that can get it. Its PTX is then assembled for each of the others that
 can. Each kind of kernel is also compiled for every architecture in its own right, with one of `VARIANTS`, and for sm_89
-and sm_90 with a derived cell and with the experiments. See `machine_code` for what must be installed.
+and sm_90 with a derived cell and with long ragged rows. See `machine_code` for what must be installed.
 """
 
 import argparse
@@ -26,10 +26,10 @@ from jaxgru._cells.equations import GRU
 from jaxgru._devices import ARCHITECTURES, Device
 from jaxgru._gpu import self_check, tuning
 from tests import machine_code
-from tests.configurations import Configuration, covering, grid
+from tests.configurations import Configuration, covering, grid, without_skipping
 
 VARIANTS = ("bfloat16,reverse,fast", "float16,projected,forward", "bare")
-BATCH = 40
+BATCH, LONG = 40, 2048
 SMALL_CARD = 16  # processors, as a slice of a card has
 
 
@@ -88,11 +88,11 @@ def variant_jobs(architectures):
     for index, name in enumerate(architectures):
         for case in self_check.cases(Device.typical(name), GRU):
             options = "bare,reverse,highest" if case.exact else VARIANTS[index % len(VARIANTS)]
-            yield Job(name, _text(("gru", "lstm")[index % 2], *case.sizes, options))
+            yield Job(name, _text(("gru", "lstm")[index % 2], *case.sizes, options, *["lengths"] * case.problem.ragged))
             if name in ("sm_89", "sm_90") and not case.exact:
                 yield Job(name, _text("derived", *case.sizes))
             if name in ("sm_89", "sm_90") and case.steps > 1 and not case.exact:
-                yield Job(name, _text("gru", 2048, case.rows, 256, case.hidden, "lengths", "experiments"))
+                yield Job(name, _text("gru", LONG, case.rows, 8, case.hidden, "lengths"))
     for hidden in range(512, tuning.MAX_HIDDEN + 1, 512):  # The per-step kernel has more warps for wider states.
         yield Job(architectures[0], _text("lstm", 3, 8192, 7, hidden, "lengths", "initial"))
 
@@ -107,11 +107,12 @@ def run(job):
         return picked[backward]
 
     try:
-        with mock.patch.object(tuning, "kernel_for", spy):
+        # The variants have the narrowing kernel, which no configuration changes.
+        with mock.patch.multiple(tuning, kernel_for=spy, MAX_NARROWED_BYTES=0 if job.also else 2**30):
             kernels = machine_code.kernels_of(job.architecture, *machine_code.call_for(job.case))
         assert kernels, "no kernel was launched"
-        assert all(picked[c.backward] == c.kernel for c, _ in job.also), f"the call took {picked}"
-        assert "experiments" not in job.case or all(getattr(k, "skips", True) for k in picked.values()), picked
+        assert all(without_skipping(picked[c.backward]) == c.kernel for c, _ in job.also), f"the call took {picked}"
+        assert f",{LONG}," not in job.case[:9] or all(getattr(k, "skips", True) for k in picked.values()), picked
         for kernel in kernels:
             backward = kernel.name.endswith("backward")
             others = (name for c, names in job.also if c.backward == backward for name in names)

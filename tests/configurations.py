@@ -1,6 +1,7 @@
 """The kernel configurations that the tuning rules can pick, found by asking them about a grid of problems."""
 
 import itertools
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -11,12 +12,17 @@ from jaxgru._cells import equations
 from jaxgru._cells.masking import MaskedCell
 from jaxgru._cells.problem import Problem
 from jaxgru._gpu import tuning
-from jaxgru._gpu.configs import Kernel
+from jaxgru._gpu.configs import Kernel, Persistent
 from tests.problems import GRU, LSTM
 
 # No width is a multiple of four, so that each leaves a ragged last tile.
 WIDTHS = (*range(22, 512, 32), *range(598, 2400, 128), tuning.MAX_HIDDEN - 2)
 MOST_ROWS = 8192
+
+
+def without_skipping(kernel):
+    """Skipping padding is an option of any persistent configuration, as a mask or a dtype is."""
+    return replace(kernel, skips=False) if isinstance(kernel, Persistent) else kernel
 
 
 class Configuration(NamedTuple):
@@ -42,9 +48,11 @@ class Case(NamedTuple):
 
     def configurations(self, device):
         types = jnp.dtype(self.dtype), jnp.dtype("float32"), lax.Precision(self.precision)
-        problem = Problem(_cell(self.cell), *self[1:5], *types, flags=2)
+        problem = Problem(_cell(self.cell), *self[1:5], *types, flags=2, ragged=True)
         passes = (False, True) if self.steps > 1 else (False,)
-        return {Configuration(self.cell, back, tuning.kernel_for(problem, device, back, True)) for back in passes}
+        return {
+            Configuration(self.cell, b, without_skipping(tuning.kernel_for(problem, device, b, True))) for b in passes
+        }
 
 
 @cache

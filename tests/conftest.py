@@ -1,5 +1,4 @@
 import sys
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -56,19 +55,6 @@ def hopper(monkeypatch):
 
 
 @pytest.fixture
-def experiments(monkeypatch):
-    """`experiments(*names)` turns those on, for the device that dispatch believes in by then."""
-
-    def turn_on(*names):
-        describe = _devices.describe
-        monkeypatch.setattr(_devices, "describe", lambda d: replace(describe(d), experiments=frozenset(names)))
-        jax.clear_caches()
-
-    yield turn_on
-    jax.clear_caches()
-
-
-@pytest.fixture
 def force(monkeypatch):
     """`force(kernel)` makes every call take that kernel. `None` leaves the choice to the rules."""
 
@@ -118,7 +104,7 @@ def emulator(hopper, monkeypatch):
         monkeypatch.setattr(each.primitive, "impl", partial(run, each.name))
 
     def matmuls(*operands, call):
-        return float16.in_float16(call, operands)(*operands)
+        return (float16.in_float16(call, operands) or partial(float16._plain, call))(*operands)
 
     monkeypatch.setattr(float16.matmuls_p, "impl", matmuls)
     return Emulator().install(monkeypatch)

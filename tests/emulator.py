@@ -115,12 +115,12 @@ class Emulator:
         live, index = self._global(span, value.shape[1])
         span.ref.data[index] = np.asarray(value)[live]
 
-    def fetch(self, span, n, address, offset):
+    def fetch(self, span, n, address, offset, when=None):
         value = self.load_global(span, n)
         self.store_shared(
-            address, offset, np.full(value.nbytes, 0xFF, np.uint8).view(value.dtype).reshape(value.shape), None
+            address, offset, np.full(value.nbytes, 0xFF, np.uint8).view(value.dtype).reshape(value.shape), when
         )
-        self._fetches[-1].append((address, offset, value, self._running))
+        self._fetches[-1].append((address, offset, value, self._live(when)[:, None]))
 
     def commit_fetches(self):
         self._fetches.append([])
@@ -185,6 +185,9 @@ class Emulator:
         assert (local[live] % data.shape[1] == 0).all(), "misaligned"
         self._shared[block[live], local[live] + np.arange(data.shape[1])] = data[live]
 
+    def sync_warp(self):
+        pass
+
     def sync_block(self):
         running = self._running.reshape(len(self._shared), -1)
         assert (running.all(1) == running.any(1)).all(), "some warps skip a barrier"
@@ -216,9 +219,9 @@ class Emulator:
         assert self._phases[int(barrier)] % 2 == parity
         self._phases[int(barrier)] += 1
 
-    def warp_largest(self, values, lanes=32):
-        top = np.fmax.reduce(np.abs(np.hstack(values)).reshape(self._threads // lanes, -1), axis=1, initial=0)
-        return jnp.asarray(np.repeat(top, lanes)[:, None])
+    def warp_largest(self, values, lanes=32, stride=1):
+        sizes = np.abs(np.hstack(values)).reshape(self._threads // lanes, lanes // stride, stride, -1)
+        return jnp.asarray(np.tile(np.fmax.reduce(sizes, axis=(1, 3), initial=0), lanes // stride).reshape(-1, 1))
 
     def round_to_tf32(self, x):
         return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)

@@ -27,7 +27,6 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 import jaxgru
-from jaxgru._devices import EXPERIMENTS
 
 OPTIONS = {
     "bfloat16": "16-bit inputs and weights",
@@ -42,7 +41,6 @@ OPTIONS = {
     "remat": "the backward pass runs the forward pass again",
     "batch_first": "time is the second axis",
     "highest": "true float32",
-    "experiments": "all of JAXGRU_EXPERIMENTS",
 }
 
 _LAUNCH = "mosaic_gpu_v2"
@@ -250,7 +248,6 @@ def call_for(case):
         implementation="pallas",
     )
 
-    @mock.patch.dict(os.environ, {"JAXGRU_EXPERIMENTS": ",".join(EXPERIMENTS)} if "experiments" in options else {})
     def loss(params, xs, reset, lengths):
         return jnp.sum(layer(params, None, xs, reset, lengths=lengths)[1] ** 2)
 

@@ -10,7 +10,7 @@ pytest.importorskip("torch")
 from benchmarks import runner, tables
 from benchmarks.__main__ import plan
 from benchmarks.problems import Layer, Shape
-from benchmarks.sections import CONTENDERS, PEERS, Case, variables
+from benchmarks.sections import CONTENDERS, PEERS, Case
 
 RAGGED = Layer("ragged", 3, layers=2, bidirectional=True, ragged=True, batch_first=True)
 
@@ -40,12 +40,10 @@ def test_a_target_holds_for_its_contender_alone_and_a_failure_spares_the_rest(mo
         assert name != "xla"
         return os.environ.get("JAXGRU_TARGET")
 
-    monkeypatch.delenv("JAXGRU_TARGET", raising=False)
+    monkeypatch.setenv("JAXGRU_TARGET", "")
     monkeypatch.setattr(runner, "_preparer", lambda case: prepare)
     found = runner._prepare(Case(Shape("gru", 1, 1, 1), ("jaxgru@sm_89", "xla", "jaxgru")))
-    assert found == {"jaxgru@sm_89": "sm_89", "jaxgru": None}
-    both = {"JAXGRU_TARGET": "sm_89", "JAXGRU_EXPERIMENTS": "skip_padding,float16_matmuls"}
-    assert variables("jaxgru@skip_padding,sm_89,float16_matmuls") == both
+    assert found == {"jaxgru@sm_89": "sm_89", "jaxgru": ""}
     assert "xla failed" in capsys.readouterr().err
 
 

@@ -92,16 +92,6 @@ def test_a_target_that_cannot_be_met(describe, monkeypatch, target, message):
         describe(A100)
 
 
-def test_experiments_are_off_unless_they_are_named(describe, monkeypatch):
-    monkeypatch.delenv("JAXGRU_EXPERIMENTS", raising=False)
-    assert not describe(H100).experiments
-    monkeypatch.setenv("JAXGRU_EXPERIMENTS", "skip_padding")
-    assert describe(H100).experiments == {"skip_padding"}
-    monkeypatch.setenv("JAXGRU_EXPERIMENTS", "skip_padding,fast")
-    with pytest.raises(ValueError, match=r"JAXGRU_EXPERIMENTS must be some of .* but got 'skip_padding,fast'"):
-        describe(H100)
-
-
 def test_a_target_without_a_card_traces_as_for_one(monkeypatch):
     monkeypatch.setenv("JAXGRU_TARGET", "sm_86")
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
@@ -124,4 +114,4 @@ def test_every_choice_fits_the_device(architecture):
             assert kernel.width >= problem.hidden
             assert kernel.blocks <= processors
             assert kernel.exchange == "global" or kernel.blocks == 1 or device.clusters
-    assert kinds >= {"cluster", "global", "PerStep", "FusedStep"}
+    assert kinds >= {"warp", "cluster", "global", "PerStep", "FusedStep"}

@@ -22,14 +22,16 @@ def kinds(emulator):
     ("cell", "shape", "dtype", "kernel", "launched"),
     [
         (GRU, (5, 3, 3, 70), jnp.float32, None, CLUSTER),
-        (LSTM, (3, 2, 3, 37), jnp.bfloat16, None, CLUSTER),
+        (LSTM, (3, 5, 3, 37), jnp.bfloat16, Persistent("warp", 1, 64, 4, 4, 32, 2), CLUSTER),
+        (LSTM, (3, 3, 3, 70), jnp.float32, Persistent("cluster", 2, 64, 8, 2, 32, 4), CLUSTER),
+        (GRU, (3, 9, 3, 70), jnp.bfloat16, Persistent("cluster", 1, 128, 8, 8, 32, 2), CLUSTER),
         (GRU, (1, 11, 5, 34), jnp.float32, None, ["step", "backward"]),
         (GRU, (3, 2, 3, 70), jnp.float32, PerStep(), PER_STEP),
         (LSTM, (2, 2, 3, 70), jnp.bfloat16, PerStep(), PER_STEP),
         (GRU, (4, 11, 3, 122), jnp.float32, Persistent("global", 8, 16, 8, 8, 2, 3), GLOBAL),
         (LSTM, (3, 13, 3, 70), jnp.bfloat16, Persistent("global", 2, 64, 8, 16, 32, 2), GLOBAL),
     ],
-    ids=["cluster", "one block", "fused step", "per step", "per step, unscaled", "global", "global, tall"],
+    ids=["warps", "warps, one block", "cluster", "one block", "fused step", "per step", "bfloat16", "global", "tall"],
 )
 def test_kernels(emulator, force, cell, shape, dtype, kernel, launched):
     problem = draw(cell, *shape, dtype=dtype)
@@ -48,7 +50,7 @@ def test_kernels(emulator, force, cell, shape, dtype, kernel, launched):
         (GRU, 100, Persistent("global", 4, 32, 8, 16, 8, 3, exact=True), GLOBAL),
         (GRU, 70, PerStep(exact=True), PER_STEP),
     ],
-    ids=["cluster", "one block", "global", "per step"],
+    ids=["cluster", "warps", "global", "per step"],
 )
 def test_exact_kernels(emulator, force, cell, hidden, kernel, launched):
     problem = draw(cell, 3, 3, 3, hidden)
@@ -86,7 +88,7 @@ def test_the_large_step(emulator, force):
         (3, PerStep(), PER_STEP),
         (1, None, ["step", "backward"]),
     ],
-    ids=["one block", "global", "per step", "fused step"],
+    ids=["warps", "global", "per step", "fused step"],
 )
 def test_a_cell_with_every_kind_of_extra(emulator, force, steps, kernel, launched):
     force(kernel)

@@ -24,35 +24,35 @@ TF32 = 2e-3
 
 
 @pytest.fixture
-def at_any_size(experiments, monkeypatch):
-    """`at_any_size(chunks)` takes float16 for the smallest problems, and ragged ones in so many chunks."""
-
-    def turn_on(chunks=1):
-        experiments("float16_matmuls")
-        for rule in ("float16_gradients_pay", "float16_projection_pays"):
-            monkeypatch.setattr(tuning, rule, lambda problem, _: problem.dtype == "float32" and not problem.exact)
-        monkeypatch.setattr(tuning, "packed_chunks", lambda problem, _: chunks if problem.ragged else 1)
-
-    return turn_on
+def at_any_size(monkeypatch):
+    """Takes float16 for the smallest problems."""
+    for rule in ("float16_suits", "float16_pays"):
+        monkeypatch.setattr(tuning, rule, lambda problem: problem.dtype == "float32" and not problem.exact)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture
-def narrowed(launches, at_any_size, monkeypatch):
+def narrowings(launches, monkeypatch):
     """Puts a stand-in for the narrowing kernel too, and lists the (sets, rows) that it takes."""
     from jaxgru._gpu.lib import narrowing, scaling
 
     seen = []
 
-    def narrow_rows(name, arrays, index=None, multipliers=None):
-        if index is not None:
-            arrays = [jnp.take_along_axis(x, index[..., None], 1, mode="fill", fill_value=0) for x in arrays]
+    def narrow_rows(name, arrays, valid=None):
+        arrays = [x if valid is None else jnp.where(valid, x, 0) for x in arrays]
         scale, inverse = scaling.factors(jnp.abs(jnp.concatenate(arrays, -1)).max(-1, keepdims=True))
         seen.append(arrays[0].shape[:2])
         return [jnp.pad(x * scale, [(0, 0), (0, 0), (0, -x.shape[-1] % 16)]).astype("float16") for x in arrays], inverse
 
     monkeypatch.setattr(narrowing, "narrow_rows", narrow_rows)
-    at_any_size()
     return seen
+
+
+@pytest.fixture
+def narrowed(narrowings, at_any_size):
+    return narrowings
 
 
 def check(function, *args, limit=TF32):
@@ -82,10 +82,9 @@ def check_range(run, cell, *shape):
     assert_close(evened(*got), evened(*in_float64(partial(solve, cell.layer), problem)), TF32)
 
 
-@pytest.mark.parametrize(("cell", "kernel", "chunks"), [(GRU, None, 1), (LSTM, PerStep(), 2)], ids=["gru", "lstm"])
-def test_emulated(emulator, force, at_any_size, cell, kernel, chunks):
+@pytest.mark.parametrize(("cell", "kernel"), [(GRU, None), (LSTM, PerStep())], ids=["gru", "lstm"])
+def test_emulated(emulator, force, at_any_size, cell, kernel):
     force(kernel)
-    at_any_size(chunks)
     with jax.disable_jit():
         check_range(pull_back, cell, 3, 3, 7, 37)
     assert emulator.launched.count("narrow") == 4  # the weights twice, the inputs, and the gates' gradients
@@ -94,36 +93,18 @@ def test_emulated(emulator, force, at_any_size, cell, kernel, chunks):
 def test_the_narrowing_kernel_on_rows_that_take_a_block(emulator):
     from jaxgru._gpu.lib.narrowing import WIDEST_FOR_A_WARP, narrow_rows
 
-    rng, index = np.random.default_rng(0), np.int32([[2, 3], [0, 1]])
+    rng, valid = np.random.default_rng(0), np.array([[1, 0, 1], [1, 1, 0]], bool)[..., None]
     sizes = np.float32(10) ** rng.integers(-30, 30, (2, 3, 1)).astype("f")
     arrays = [sizes * rng.standard_normal((2, 3, width), np.float32) for width in (WIDEST_FOR_A_WARP - 1, 6)]
-    narrow, factors = narrow_rows("jaxgru_gru_narrow", list(map(jnp.asarray, arrays)), jnp.asarray(index))
+    narrow, factors = narrow_rows("jaxgru_gru_narrow", list(map(jnp.asarray, arrays)), jnp.asarray(valid))
     for got, x in zip(narrow, arrays, strict=True):
-        padded = np.pad(x / sizes, [(0, 0), (0, 1), (0, -x.shape[-1] % 16)])
-        restored = np.float32(got) * (factors / np.take_along_axis(sizes, index[..., None] % 3, 1))
-        np.testing.assert_allclose(restored, np.take_along_axis(padded, index[..., None], 1), rtol=2**-11 + 1e-6)
+        padded = np.pad(valid * x / sizes, [(0, 0), (0, 0), (0, -x.shape[-1] % 16)])
+        np.testing.assert_allclose(np.float32(got) * (factors / sizes), padded, rtol=2**-11 + 1e-6)
 
 
-@pytest.mark.parametrize("chunks", [1, 3])
-def test_range(narrowed, at_any_size, cell, chunks):
-    at_any_size(chunks)
+def test_range(narrowed, cell):
     check_range(solve, cell, 20, 17, 7, 5)
-    assert (1, 340 if chunks == 1 else 128) in narrowed
-
-
-def test_chunks_of_padding_are_left_out(narrowed, at_any_size, monkeypatch):
-    from jaxgru._gpu import matmuls
-
-    of_rows, taken = matmuls._gradients_of_rows, []
-    counted = lambda *args: (jax.debug.callback(lambda: taken.append(1)), of_rows(*args))[1]  # noqa: E731
-    monkeypatch.setattr(matmuls, "_gradients_of_rows", counted)
-    at_any_size(4)
-    problem = draw(GRU, 32, 16)
-    for length, chunks in ((0, 0), (8, 1), (9, 2), (32, 4)):
-        taken.clear()
-        each = problem._replace(lengths=np.full(16, length, np.int32))
-        assert_close(solve(GRU.layer, each), in_float64(partial(solve, GRU.layer), each), TF32)
-        assert len(taken) == chunks
+    assert (1, 340) in narrowed
 
 
 @pytest.mark.parametrize(
@@ -151,8 +132,7 @@ def test_a_derived_cell(narrowed):
     assert (1, 15) in narrowed
 
 
-def test_seeds_between_shared_axes_of_batch_first_rows(narrowed, at_any_size):
-    at_any_size(2)
+def test_seeds_between_shared_axes_of_batch_first_rows(narrowed):
     problems = stack([batch_first(draw(LSTM, 5, 6, seed=seed), (2, 3)) for seed in range(4)])
 
     def run(problems, **options):
@@ -165,7 +145,7 @@ def test_seeds_between_shared_axes_of_batch_first_rows(narrowed, at_any_size):
         return outputs, pullback(problems.cotangents)
 
     check(run, problems)
-    assert (4, 128) in narrowed
+    assert (4, 30) in narrowed
 
 
 @pytest.mark.parametrize("fields", [("params",), ("cotangents",), ("xs", "carry")], ids="-".join)
@@ -206,23 +186,50 @@ def test_on_a_mesh(narrowed, how):
 
 
 @pytest.mark.parametrize(
-    ("names", "hidden", "options", "taken"),
+    ("shape", "options", "taken"),
     [
-        (["float16_matmuls"], 256, {}, True),
-        (["float16_matmuls"], 128, {}, False),
-        (["float16_matmuls"], 256, {"precision": "highest"}, False),
-        ([], 256, {}, False),
+        ((64, 128, 256, 256), {}, True),
+        ((64, 128, 256, 256), {"precision": "highest"}, False),
+        ((64, 32, 256, 256), {}, False),
+        ((64, 4096, 128, 128), {}, False),
+        ((1024, 1024, 256, 256), {}, False),
     ],
+    ids=["large", "exact", "few rows", "narrow", "too much memory"],
 )
-def test_which_calls_take_float16(hopper, experiments, names, hidden, options, taken):
-    experiments(*names)
-    program = jax.make_jaxpr(partial(pull_back, GRU.layer, **options))(draw(GRU, 2, 2, 2, hidden))
-    assert ("jaxgru_matmuls" in str(program)) == taken
+def test_which_calls_take_float16(narrowings, shape, options, taken):
+    params, xs = draw(GRU, 1, 1, *shape[2:]).params, jax.ShapeDtypeStruct(shape[:3], jnp.float32)
+    jax.jit(jax.grad(lambda params, xs: GRU.layer(params, None, xs, **options)[1].sum())).lower(params, xs)
+    assert bool(narrowings) == taken
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "chunks"), [((9, 33, 301, 261), 1), ((20, 33, 7, 600), 3), ((3, 5, 2600, 2600), 1)])
-def test_on_a_card(at_any_size, cell, shape, chunks):
-    at_any_size(chunks)
+@pytest.mark.parametrize("shape", [(9, 33, 301, 261), (20, 33, 7, 600), (3, 5, 2600, 2600)], ids=str)
+def test_on_a_card(at_any_size, cell, shape):
     assert solve.lower(cell.layer, draw(cell, *shape)).as_text().count("_narrow") >= 4
     check_range(solve, cell, *shape)
+
+
+@pytest.mark.gpu
+def test_sets_of_weights_on_a_card(at_any_size):
+    def run(problems, **options):
+        return jax.vmap(partial(pull_back, GRU.layer, **options))(problems)
+
+    check(run, stack([draw(GRU, 5, 7, 21, 70, seed=seed) for seed in range(3)]))
+
+
+@pytest.mark.gpu
+def test_a_derived_cell_on_a_card(at_any_size):
+    problem = peephole.draw(5, 11, 38)
+    run = jax.jit(partial(peephole.pull_back, implementation="pallas"))
+    assert "_narrow" in run.lower(problem).as_text()
+    assert_close(run(problem), peephole.expected(problem), TF32)
+
+
+@pytest.mark.gpu
+def test_zero_weights_have_gradients_and_nan_stays_in_its_row(at_any_size):
+    problem = draw(GRU, 5, 7, 21, 70).without("lengths")
+    problem.params.w_ih[3], problem.params.w_hh[:] = 0, 0
+    check(partial(pull_back, GRU.layer), problem)
+    problem.xs[2, 4, 0] = np.nan
+    (_, ys), (_, _, dxs) = solve(GRU.layer, problem, implementation="pallas")
+    assert [list(np.flatnonzero(np.isnan(x).any((0, 2)))) for x in (ys, dxs)] == [[4], [4]]

@@ -67,7 +67,7 @@ def test_every_exact_configuration(cell, shape):
     check(cell, draw(cell, *shape), precision="highest")
 
 
-@pytest.mark.parametrize(("steps", "hidden"), [(5, 38), (5, 200), (5, 600), (1, 38)])
+@pytest.mark.parametrize(("steps", "hidden"), [(5, 38), (5, 100), (5, 200), (5, 600), (1, 38)])
 def test_a_cell_with_every_kind_of_extra(any_kernel, steps, hidden):
     problem = peephole.draw(steps, 11, hidden)
     got = jax.jit(partial(peephole.pull_back, implementation="pallas"))(problem)
@@ -81,7 +81,9 @@ def test_ragged_shapes_step_by_step(force, cell, dtype):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("shape", [(9, 1, 5, 200), (11, 19, 3, 333), (1, 13, 9, 34), (11, 5, 3, 522)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(7, 139, 3, 99), (9, 1, 5, 200), (11, 19, 3, 333), (1, 13, 9, 34), (11, 5, 3, 522)], ids=str
+)
 def test_ragged_shapes(cell, shape, dtype):
     check(cell, draw(cell, *shape, dtype=dtype), reverse=True)
 

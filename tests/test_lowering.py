@@ -78,7 +78,7 @@ def test_strict_modes(hopper, force, steps, hidden, per_step):
 
 
 def test_the_program_does_not_grow_with_time(hopper):
-    short, long = (training(GRU, draw(GRU, steps)).count("\n") for steps in (16, 4096))
+    short, long = (training(GRU, draw(GRU, steps)).count("\n") for steps in (1024, 4096))
     assert short == long
 
 

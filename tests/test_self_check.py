@@ -151,13 +151,13 @@ def test_only_a_tested_card_with_its_compiler_skips_the_check(
 @pytest.mark.parametrize("cell", [equations.GRU, equations.LSTM], ids=["gru", "lstm"])
 def test_the_cases_reach_every_kind_of_kernel(hopper, architecture, cell):
     def kinds(cases):
-        return {(i, self_check.kind(k)) for case in cases for i, k in enumerate(case.kernels(device)) if k is not None}
+        return set().union(*(case.kinds(device) for case in cases))
 
     device, sizes = _devices.Device.typical(architecture), [2**n for n in range(2, 13)]
-    many = [self_check.Case(cell, steps, rows, h, h) for steps in (1, 64) for rows in sizes for h in sizes]
+    many = [self_check.Case(cell, steps, rows, h, h) for steps in (1, 64, 512) for rows in sizes for h in sizes]
     assert kinds(self_check.cases(device, cell)) == kinds(many)
-    assert {kind for _, kind in kinds(many)} >= {"one block", "global", "PerStep", "FusedStep", "LargeStep"}
-    assert ((0, "cluster") in kinds(many)) == device.clusters
+    names = {"warp", "cluster", "global", "PerStep", "FusedStep", "LargeStep", "skipping", "narrowing"}
+    assert {kind.split()[0] for kind in kinds(many)} == names
 
 
 def run_program(monkeypatch, capsys, *args):

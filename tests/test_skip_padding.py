@@ -12,7 +12,7 @@ import jaxgru
 from jaxgru._gpu.configs import Persistent
 from tests.problems import GRU, LSTM, assert_close, assert_equal, draw, in_float64, pull_back, solve, stack, tolerance
 
-ONE_BLOCK = Persistent("cluster", 1, 64, 4, 2, 32, 4, skips=True)
+ONE_BLOCK = Persistent("warp", 1, 64, 4, 2, 32, 4, skips=True)
 CLUSTER = Persistent("cluster", 2, 64, 8, 3, 32, 3, skips=True)
 GLOBAL = Persistent("global", 2, 64, 8, 8, 8, 3, skips=True)
 
@@ -67,17 +67,8 @@ def test_a_schedule_covers_every_valid_step(descending):
         assert not used.size or (first[index, group], count[index, group]) == (used[0], np.ptp(used) + 1)
 
 
-@pytest.mark.parametrize(
-    ("names", "steps", "has_lengths", "skips"),
-    [
-        (["skip_padding"], 512, True, True),
-        (["skip_padding"], 8, True, False),
-        (["skip_padding"], 512, False, False),
-        ([], 512, True, False),
-    ],
-)
-def test_only_long_ragged_calls_skip(hopper, experiments, names, steps, has_lengths, skips):
-    experiments(*names)
+@pytest.mark.parametrize(("steps", "has_lengths", "skips"), [(512, True, True), (8, True, False), (512, False, False)])
+def test_only_long_ragged_calls_skip(hopper, steps, has_lengths, skips):
     params, xs = draw(GRU).params, np.zeros((steps, 4, 3), "f")
     choice = jaxgru.explain(params, xs, lengths=np.full(4, 3) if has_lengths else None)
     assert ("skipping padding" in choice.reason) == skips
@@ -85,10 +76,9 @@ def test_only_long_ragged_calls_skip(hopper, experiments, names, steps, has_leng
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize(("rows", "hidden"), [(37, 38), (300, 200), (37, 600)])
-def test_on_a_card(experiments, cell, rows, hidden, dtype):
-    experiments("skip_padding")
-    problem = draw(cell, 400, rows, 3, hidden, dtype=dtype)
+@pytest.mark.parametrize(("rows", "hidden"), [(37, 38), (37, 100), (300, 200), (37, 600)])
+def test_on_a_card(cell, rows, hidden, dtype):
+    problem = draw(cell, 500, rows, 3, hidden, dtype=dtype)
     assert "skipping padding" in jaxgru.explain(problem.params, problem.xs, lengths=problem.lengths).reason
     run = partial(solve, cell.layer, problem, reverse=cell is LSTM)
     got = run(implementation="pallas")

@@ -88,6 +88,10 @@ class Cell(ABC):
     def enter_bwd(self, entry: Tiles, extras: Extras, dentry: Tiles) -> tuple[SparseTiles, Extras | None]:
         """The gradients of the state and of `extras`, from the whole gradient of `entry`."""
 
+    def activations(self, entry: Tiles, pre: Tiles) -> Tiles | None:
+        """`Step.activations` again, which a driver may compute while it waits for a step's gradient."""
+        return None
+
     def valid(self, extras: Extras) -> Any:
         """The flag among the extras, if any, that is false in the padding, which a driver may skip.
 

@@ -80,7 +80,7 @@ class MaskedCell(Cell):
         self, entry: Tiles, pre: Tiles, activations: Tiles | None, extras: Extras, dstate: Tiles, doutputs: Tiles
     ) -> tuple[SparseTiles, Tiles, None]:
         _, valid = extras.per_step
-        values = self.equations.forward(self.act, entry, pre)[1] if activations is None else activations
+        values = self.activations(entry, pre) if activations is None else activations
         dentry, dpre = self.equations.backward(self.act, entry, pre, values, (*dstate[:-1], dstate[-1] + doutputs[0]))
         # In the padding, `dentry` carries the state's gradient past the step.
         return dentry if valid is None else _select(valid, dentry, dstate), zero_padding(dpre, valid), None
@@ -89,6 +89,9 @@ class MaskedCell(Cell):
         reset, _ = extras.per_step
         dstate, dinitial = reset_bwd(dentry, reset)
         return dstate, Extras((None, None), dinitial)
+
+    def activations(self, entry: Tiles, pre: Tiles) -> Tiles:
+        return self.equations.forward(self.act, entry, pre)[1]
 
     def valid(self, extras: Extras) -> Flag:
         return extras.per_step[1]

@@ -17,7 +17,7 @@ from jaxgru._cells.equations import GRU, LSTM, Equations
 from jaxgru._cells.masking import MaskedCell
 from jaxgru._cells.problem import Implementation, Problem
 from jaxgru._devices import Device
-from jaxgru._gpu import toolkit
+from jaxgru._gpu import toolkit, tuning
 from jaxgru._gpu.configs import Kernel, Persistent
 from jaxgru._params import GRUParams, LSTMParams
 
@@ -27,7 +27,7 @@ _QUICKLY: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 # (T, B, I, H), the cheapest first. Among them they reach every kind of kernel on every architecture.
 _SIZES = sorted(
-    itertools.product((1, 3), (3, 384, 1536), (8, 256), (40, 200, 600, 1100, 2304)),
+    [*itertools.product((1, 3), (3, 384, 1536), (8, 256), (40, 100, 200, 600, 1100, 2304)), (1024, 3, 8, 40)],
     key=lambda size: (size[0] * size[1] + size[3]) * (size[2] + size[3]),
 )
 _EXACT_SIZES = 3, 3, 8, 200
@@ -60,11 +60,25 @@ class Case(NamedTuple):
         """The accuracy of float32, or else of TF32."""
         return 1e-5 if self.exact else 2e-3
 
+    @property
+    def problem(self) -> Problem:
+        """A long case has ragged rows."""
+        return Problem(MaskedCell(self.cell), *self.sizes, _FLOAT32, _FLOAT32, self.precision, ragged=self.steps > 100)
+
     def kernels(self, device: Device) -> list[Kernel | None]:
         """Of the forward pass and, unless it is a single step, of the backward pass."""
-        problem = Problem(MaskedCell(self.cell), *self.sizes, _FLOAT32, _FLOAT32, self.precision)
         passes = (False, True) if self.steps > 1 else (False,)
-        return [_dispatch.choose(problem, device, None, backward).kernel for backward in passes]
+        return [_dispatch.choose(self.problem, device, None, backward).kernel for backward in passes]
+
+    def kinds(self, device: Device) -> set[str]:
+        """The kinds of kernel that it takes. Those of one kind run the same code with other sizes."""
+        found = set()
+        for direction, kernel in zip(("forward", "backward"), self.kernels(device), strict=False):
+            if isinstance(kernel, Persistent):
+                found |= {f"{kernel.exchange} {direction}", *["skipping"] * kernel.skips}
+            elif kernel is not None:
+                found.add(f"{type(kernel).__name__} {direction}")
+        return found | {"narrowing"} if found and tuning.float16_pays(self.problem) else found
 
 
 def failure(jax_device: jax.Device, device: Device) -> str | None:
@@ -99,19 +113,9 @@ def _cause(jax_device: jax.Device, device: Device) -> str | None:
     return None
 
 
-def kind(kernel: Kernel | None) -> str:
-    """Kernels of one kind run the same code with other sizes."""
-    if isinstance(kernel, Persistent):
-        return kernel.exchange if kernel.blocks > 1 else "one block"
-    return type(kernel).__name__
-
-
 def cases(device: Device, cell: Equations) -> list[Case]:
     """A small problem for each kind of kernel that the device can take, forward and backward, and an exact one."""
-    reached = {
-        case: {(index, kind(kernel)) for index, kernel in enumerate(case.kernels(device)) if kernel is not None}
-        for case in (Case(cell, *sizes) for sizes in _SIZES)
-    }
+    reached = {case: case.kinds(device) for case in (Case(cell, *sizes) for sizes in _SIZES)}
     for case in reversed(list(reached)):  # The dearest are the first to be left out.
         if reached[case] <= set().union(*(kinds for other, kinds in reached.items() if other != case)):
             del reached[case]
@@ -137,7 +141,7 @@ def _largest_error(got: object, wanted: object) -> float:
 
 
 def _draw(case: Case) -> tuple[Any, ...]:
-    """Parameters, a carry, inputs, resets, and the cotangent of the outputs."""
+    """Parameters, a carry, inputs, resets, any lengths, and the cotangent of the outputs."""
     rng, cell, (steps, rows, features, hidden) = np.random.default_rng(0), case.cell, case.sizes
 
     def normal(*shape: int, variance: float = 0.25) -> Any:
@@ -148,18 +152,19 @@ def _draw(case: Case) -> tuple[Any, ...]:
     params = (LSTMParams if cell is LSTM else GRUParams)(*weights, *vectors)
     carry = (normal(rows, hidden), normal(rows, hidden)) if cell is LSTM else normal(rows, hidden)
     reset = np.arange(steps * rows).reshape(steps, rows) % 4 == 1
-    return params, carry, normal(steps, rows, features), reset, normal(steps, rows, hidden)
+    lengths = np.arange(rows, dtype=np.int32) * 7 % 5 * steps // 4 if case.problem.ragged else None
+    return params, carry, normal(steps, rows, features), reset, lengths, normal(steps, rows, hidden)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _both(operands: tuple[Any, ...], precision: lax.Precision, implementation: Implementation | None) -> Any:
-    params, carry, xs, reset, dys = operands
+    params, carry, xs, reset, lengths, dys = operands
     layer: Any = _api.lstm if isinstance(params, LSTMParams) else _api.gru
 
     def run(**options: Any) -> Any:
         if len(xs) == 1:
             return layer(params, carry, xs, reset, **options)
-        outputs, pullback = jax.vjp(lambda *args: layer(*args, reset, **options), params, carry, xs)
+        outputs, pullback = jax.vjp(lambda *args: layer(*args, reset, lengths=lengths, **options), params, carry, xs)
         return outputs, pullback((carry, dys))
 
     return run(implementation=implementation, precision=precision), run(implementation="reference", precision="highest")

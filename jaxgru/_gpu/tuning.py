@@ -11,6 +11,7 @@ from jaxgru._gpu.configs import FusedStep, Kernel, LargeStep, Persistent, PerSte
 
 MAX_HIDDEN = 4096  # One block of the per-step kernel holds a row.
 MAX_NARROWED = 16384  # One block of the narrowing kernel holds a row.
+MAX_NARROWED_BYTES = 2**30
 MAX_ROWS = 2**31 - 2**16  # Steps times batch rows. A row's index is 32 bits, with room for a ragged last tile.
 
 # How many clusters of each size run at once on 132 processors. A cluster cannot span two groups of processors.
@@ -54,7 +55,7 @@ def _skipping(kernel: Kernel, problem: Problem, device: Device, backward: bool) 
     def cost(kernel: Kernel) -> float:
         return _microseconds(kernel, problem, device, backward) * _microseconds(kernel, third, device, backward)
 
-    if not (problem.ragged and "skip_padding" in device.experiments):
+    if not problem.ragged:
         return None
     best = min(kernel, _for_sequence(third, device, backward), key=cost)
     long = problem.steps > 1 and problem.steps * _microseconds(best, problem, device, backward) >= 200
@@ -80,8 +81,7 @@ def _fused_step(problem: Problem, device: Device) -> FusedStep | None:
 
 def _fitted(config: Persistent, problem: Problem, device: Device, backward: bool) -> Persistent | None:
     """The configuration with as many of its stages as the shared memory holds, if that is two or more."""
-    flags = max(problem.flags, 2)  # So that masks do not change the choice.
-    flags += not backward and "float16_matmuls" in device.experiments  # The projection's factors travel as flags do.
+    flags = max(problem.flags, 2) + 1  # So that neither masks nor the projection's factors change the choice.
     options = (replace(config, stages=stages, exact=problem.exact) for stages in range(config.stages, 1, -1))
     fits = (
         c for c in options if c.shared_bytes(problem.cell, problem.extra_tiles, flags, backward) <= device.shared_memory
@@ -92,7 +92,7 @@ def _fitted(config: Persistent, problem: Problem, device: Device, backward: bool
 def _waves(config: Persistent, problem: Problem, device: Device) -> int:
     """How many times over the groups fill the card."""
     at_once = device.processors // config.blocks
-    if config.exchange == "cluster":
+    if config.exchange != "global":
         at_once = _CLUSTERS[config.blocks] * device.processors // _CLUSTERS[1]
     return -(-problem.sets * -(-problem.rows // config.rows) // max(at_once, 1))
 
@@ -103,22 +103,29 @@ def _in_cluster(problem: Problem, device: Device, backward: bool) -> Persistent 
     A step is a chain of dependent instructions, which is shortest when the work is spread thin: narrow blocks and
     few rows. That holds while all clusters run at once. Past that, wide blocks of eight rows waste the least.
     """
-    hidden, gates, wide_blocks = problem.hidden, problem.cell.recurrent_gates, -(-problem.hidden // 128)
-    warps, shapes = 8, [(2 * wide_blocks, 64)] + [(wide_blocks, 128)] * (gates * wide_blocks <= 6 and wide_blocks <= 2)
-    if hidden <= 64:
-        warps, shapes = 4, [(1, 64)]
     last = None
-    for blocks, units in shapes:
-        if blocks > (max(_CLUSTERS) if device.clusters else 1):
-            continue
-        resident = 36 if units == 64 and gates <= 3 else 32
-        # A tile that is nearly full gains less from its idle warps than it pays for the branch around them.
-        for rows in (*range(1, min(warps, 6)), warps):
-            config = Persistent("cluster", blocks, units, warps, rows, resident, stages=4 if hidden <= 256 else 3)
+    for config in _thinnest_first(problem, backward):
+        if config.blocks <= (max(_CLUSTERS) if device.clusters else 1):
             last = _fitted(config, problem, device, backward) or last
             if last and _waves(last, problem, device) == 1:
-                return last
+                break
     return last
+
+
+def _thinnest_first(problem: Problem, backward: bool) -> Iterator[Persistent]:
+    hidden, gates, wide_blocks = problem.hidden, problem.cell.recurrent_gates, -(-problem.hidden // 128)
+    by_warps = hidden <= 64 or (hidden <= 128 and gates <= 4 and not problem.exact)
+    for blocks, units in [(1, 64)] if hidden <= 64 else [(2, 64), (1, 128)] * by_warps:
+        for rows in (1, 2, 4):
+            yield Persistent(
+                "warp", blocks, units, units // 16, rows, 32 if backward or blocks == 1 else 24, stages=4 * blocks
+            )
+    shapes = [(2 * wide_blocks, 64)] * (not by_warps)
+    for blocks, units in shapes + [(wide_blocks, 128)] * (gates * wide_blocks <= 6 and 64 < hidden <= 256):
+        # A tile that is nearly full gains less from its idle warps than it pays for the branch around them.
+        for rows in (8,) if by_warps else (1, 2, 3, 4, 5, 8):
+            resident = 36 if units == 64 and gates <= 3 else 32
+            yield Persistent("cluster", blocks, units, 8, rows, resident, stages=4 if hidden <= 256 else 3)
 
 
 def _through_global_memory(problem: Problem, device: Device, backward: bool) -> Iterator[Persistent]:
@@ -167,25 +174,18 @@ def in_place_pays(problem: Problem) -> bool:
     return problem.steps > 1 and problem.rows > 0 and not copied
 
 
-def float16_gradients_pay(problem: Problem, device: Device) -> bool:
-    """Whether the gradients' matmuls are large enough to repay a pass that narrows their operands."""
-    allowed = "float16_matmuls" in device.experiments and problem.dtype == "float32" and not problem.exact
+def float16_suits(problem: Problem) -> bool:
+    """Whether, with enough rows, the matmuls around the kernels repay the passes that narrow their operands."""
     fits = max(problem.features, problem.cell.preactivations * problem.hidden) <= MAX_NARROWED
-    return allowed and fits and problem.steps > 1 and problem.steps * problem.rows >= 2048 and problem.hidden >= 256
+    return problem.dtype == "float32" and not problem.exact and fits and problem.steps > 1 and problem.hidden >= 256
 
 
-def float16_projection_pays(problem: Problem, device: Device) -> bool:
-    """With few features, the time goes to writing the result, which is float32 either way."""
-    return float16_gradients_pay(problem, device) and problem.features >= 256
-
-
-def packed_chunks(problem: Problem, device: Device) -> int:
-    """The parts in which the float16 gradients take a ragged batch, so as to leave out those that are all padding.
-
-    Each costs some launches and a wait for the host, which 128 MiB of work repay.
-    """
-    size = 4 * problem.sets * problem.steps * problem.rows * problem.cell.preactivations * problem.hidden
-    return min(max(size >> 27, 1), 8) if problem.ragged and "skip_padding" in device.experiments else 1
+def float16_pays(problem: Problem) -> bool:
+    """Whether there are enough rows, and so few that their narrowed copies add little to a program's memory."""
+    rows, hidden = problem.steps * problem.rows, problem.hidden
+    values = problem.sets * rows * problem.cell.preactivations * hidden
+    large = rows >= 2048 and values * (problem.features + hidden) >= 2**32
+    return float16_suits(problem) and large and 2 * values <= MAX_NARROWED_BYTES
 
 
 def transposing_pays(dtype: np.dtype, steps: int, features: int, hidden: int) -> bool:

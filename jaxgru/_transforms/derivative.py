@@ -48,8 +48,8 @@ def layer(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:
 def _pre_tangent(spec: Spec, weights: Weights, inputs: Inputs, residuals: Residuals, d: MatmulSeed) -> Pre:
     xs, h, like = inputs.xs, residuals.entry[-1], residuals.pre
     given = Factors(weights.w_ih, None if d.w_ih is None else xs, h, spec.cell.valid(inputs.extras))
-    largest = spec.problem(xs.shape[0], tuning.MAX_ROWS, xs.shape[-1], h.shape[-1], xs.dtype)  # `vmap` may add rows.
-    narrow = spec.implementation == "pallas" and tuning.float16_gradients_pay(largest, spec.device)
+    problem = spec.problem(xs.shape[0], xs.shape[1], xs.shape[2], h.shape[-1], xs.dtype)
+    narrow = spec.implementation == "pallas" and tuning.float16_suits(problem)
     pre = (float16 if narrow and jax.tree.leaves((d.w_ih, d.w_hh)) else matmuls).pre_tangent(spec, given, d)
     return jax.tree.map(lambda like, part: jnp.zeros_like(like) if part is None else part, like, pre)
 

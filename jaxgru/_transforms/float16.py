@@ -121,8 +121,7 @@ def in_float16(call: MatmulCall, operands: Sequence[Aval]) -> Flat | None:
     (steps, inner, hidden), outer = given.h.shape[-3:], math.prod(sizes[a] for a in order[len(own) :])
     features = 0 if given.w_ih is None else given.w_ih.shape[-2]
     problem = call.spec.problem(steps, outer * inner, features, hidden, given.h.dtype)
-    problem = problem._replace(sets=sets, ragged=given.valid is not None)
-    if not (sets and tuning.float16_gradients_pay(problem, call.spec.device)):
+    if not tuning.float16_pays(problem._replace(sets=sets)):
         return None
 
     indices, _ = call.tree.unflatten(range(len(operands)))
@@ -141,9 +140,9 @@ def in_float16(call: MatmulCall, operands: Sequence[Aval]) -> Flat | None:
 
     def run(*operands: Array) -> list[Array]:
         gradients = importlib.import_module("jaxgru._gpu.matmuls").gradients
-        chunks, wanted = tuning.packed_chunks(problem, call.spec.device), call.result_tree.unflatten(call.results)
+        wanted = call.result_tree.unflatten(call.results)
         folded = call.tree.unflatten(fold(*each) for each in enumerate(operands))
-        return list(map(unfold, jax.tree.leaves(gradients(call.spec, chunks, wanted, *folded)), call.results))
+        return list(map(unfold, jax.tree.leaves(gradients(call.spec, wanted, *folded)), call.results))
 
     return run
 

@@ -14,7 +14,7 @@ from jaxgru._cells.cell import Extras, SparseTiles, Tiles
 from jaxgru._cells.problem import Gradients, Inputs, Linearized, Outputs, Pre, Residuals, Spec, Weights
 from jaxgru._gpu import matmuls
 from jaxgru._gpu.configs import Persistent
-from jaxgru._gpu.kernels.time_loop import Launch, TimeLoop
+from jaxgru._gpu.kernels.time_loop import Launch, Step, TimeLoop
 from jaxgru._gpu.lib import pointwise, threads
 from jaxgru._gpu.lib.memory import Table, store_all
 from jaxgru._gpu.lib.pointwise import Bias, ForwardResults
@@ -36,39 +36,43 @@ def forward(
     cell = pointwise.in_kernel(spec).cell
 
     def body(loop: TimeLoop, given: _ForwardInputs, gates: Any, written: ForwardResults) -> None:
-        bias = Bias.load(cell, given.b_ih, given.b_hh, loop.units)
+        bias = loop.exchange.keep(Bias.load(cell, given.b_ih, given.b_hh, loop.units).tiles)
         constants = pointwise.load_extras(given.extras.constants, inputs.extras.constants, loop.row)
-        no_entry = (threads.zeros(config.vector),) * cell.residuals
+        no_entry, results = (threads.zeros(config.vector),) * cell.residuals, (written.outputs.ys, gates, written.apart)
+        late = results if config.writes_late else ()
 
-        def read(i: Array) -> tuple[Tiles, Extras]:
-            gi, per_step, factor = loop.inputs(i)
-            return pointwise.scaled(gi, factor), Extras(
-                pointwise.from_words(per_step, inputs.extras.per_step), constants
-            )
+        def extras(per_step: Any) -> Extras:
+            return Extras(pointwise.from_words(per_step, inputs.extras.per_step), constants)
 
-        def step(i: Array, state: Tiles) -> Tiles:
+        def step(i: Array, carried: tuple[Tiles, Tiles], now: Step) -> tuple[Tiles, Tiles]:
+            state, unwritten = carried
+
             def enter() -> Tiles:
-                loop.await_step()
-                entry = cell.enter_fwd(state, read(i)[1])
+                entry = cell.enter_fwd(state, extras(now.begin()))
                 loop.submit(i, entry[-1:])
                 return entry
 
             def meanwhile() -> None:
-                loop.request_next(i)
+                store_all(late, loop.writing(i - 1).only_if(i > loop.start), unwritten)
                 store_all(written.entry, loop.writing(i), entry)
 
-            def leave() -> Tiles:
-                gi, extras = read(i)
-                pre, saved = bias.added_to(cell.merge(gi, loop.exchange.collect(i))), Pre(gates, written.apart)
-                return pointwise.step_fwd(cell, state, entry, pre, extras, written.outputs.ys, saved, loop.writing(i))
+            def leave() -> tuple[Tiles, Tiles]:
+                gi, per_step, factor = loop.inputs(i)
+                pre = Bias(bias()).added_to(cell.merge(pointwise.scaled(gi, factor), loop.exchange.collect(i)))
+                new = cell.step_fwd(state, entry, pre, extras(per_step))
+                tiles = (*new.outputs, *pre * save)
+                if not late:
+                    store_all(results, loop.writing(i), tiles)
+                return new.state, tiles if late else ()
 
             entry = loop.owning(enter, no_entry)
-            loop.exchange.start(i)
-            loop.owning(meanwhile)
-            loop.exchange.finish(i)
-            return loop.owning(leave, state)
+            now.exchange(meanwhile)
+            return loop.owning(leave, carried)
 
-        loop.run(step, loop.resume(written.outputs.carry, given.carry), written.outputs.carry)
+        start = loop.resume(written.outputs.carry, given.carry), loop.zeros(late)
+        state, unwritten = loop.run(step, start, prepare=lambda inputs: inputs[1])
+        store_all(late, loop.writing(loop.stop - 1), unwritten)
+        loop.leave(written.outputs.carry, state)
         loop.zero_skipped((written.outputs.ys, written.entry, written.apart))
 
     gi, gi_factors = matmuls.project(spec, weights, inputs)
@@ -108,29 +112,28 @@ def backward(config: Persistent, spec: Spec, w_hh: Array, at: Linearized) -> Gra
         zero, (sums, dper_step) = threads.zeros(config.vector), written
         idle = Halfway((zero,) * cell.residuals, (zero,) * cell.preactivations, add_wanted(spec, zero))
 
-        def read(i: Array) -> tuple[Tiles, Tiles, Extras, Tiles]:
-            entry, pre, per_step, dys = loop.inputs(i)
+        def read(inputs: Any) -> tuple[Tiles, Tiles, Extras, Tiles]:
+            entry, pre, per_step, dys = inputs
             extras = Extras(pointwise.from_words(per_step, at.extras.per_step), constants)
             entry = tuple(zero if tiles is None else tiles[0] for tiles in entry)
             return entry, tuple(jax.tree.leaves(pre)), extras, tuple(jax.tree.leaves(dys))
 
-        def step(i: Array, tiles: _Totals) -> _Totals:
+        def step(i: Array, tiles: _Totals, now: Step) -> _Totals:
             dstate, dconstants, dbias = tiles
 
             def step_bwd() -> Halfway:
-                loop.await_step()
-                entry, pre, extras, dys = read(i)
-                halfway = before_matmul(spec, entry, pre, None, extras, dstate, dys, zero)
+                inputs, activations = now.begin()
+                entry, pre, extras, dys = read(inputs)
+                halfway = before_matmul(spec, entry, pre, activations, extras, dstate, dys, zero)
                 loop.submit(i, cell.recurrent(halfway.dpre))
                 return halfway
 
             def meanwhile() -> Tiles:
                 store_all(dpre, loop.writing(i), halfway.dpre)
-                loop.request_next(i)
                 return tuple(total + d for total, d in zip(dbias, halfway.dpre, strict=True))
 
             def enter_bwd() -> tuple[Tiles, SparseTiles]:
-                (entry, _, extras, _), (product,) = read(i), loop.exchange.collect(i)
+                (entry, _, extras, _), (product,) = read(loop.inputs(i)), loop.exchange.collect(i)
                 new, early = after_matmul(spec, entry, extras, halfway.dentry, product, zero)
                 so_far = Extras((None,) * len(dper_step), dconstants)
                 per_step, totals = add_wanted(spec, zero, halfway.dextras, early, so_far)
@@ -138,15 +141,13 @@ def backward(config: Persistent, spec: Spec, w_hh: Array, at: Linearized) -> Gra
                 return new, totals
 
             halfway = loop.owning(step_bwd, idle)
-            loop.exchange.start(i)
-            new_dbias = loop.owning(meanwhile, dbias)
-            loop.exchange.finish(i)
+            new_dbias = now.exchange(meanwhile, dbias)
             new_dstate, new_dconstants = loop.owning(enter_bwd, (dstate, dconstants))
             return _Totals(new_dstate, new_dconstants, new_dbias)
 
         dstate, dconstants = loop.resume(sums.dstate, given.seed.carry), iter(loop.resume(sums.dconstants))
         start = _Totals(dstate, jax.tree.map(lambda _: next(dconstants), sums.dconstants), loop.resume(sums.dbias))
-        loop.run(step, start, sums)
+        loop.leave(sums, loop.run(step, start, prepare=lambda inputs: (inputs, cell.activations(*read(inputs)[:2]))))
         loop.zero_skipped((dpre, dper_step))
 
     def streams(given: _BackwardInputs, pre: Pre) -> Any:

@@ -19,24 +19,46 @@ from jaxgru._gpu.lib.matmul import Exchange
 from jaxgru._gpu.lib.memory import Shared, divide
 
 
-class _InCluster(Exchange):
+class InCluster(Exchange):
+    """The barriers by which a cluster's blocks wait for each other's data."""
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        thread, (chunk, column) = self.seat.thread, divide(self.seat.unit, 32)
-        self.own_row = self.memory.operand.moved(0, 0, chunk, 0, self.seat.row, column)
+        thread = self.seat.thread
         self.leader = (thread.warp == self.config.warps - 1) & (thread.lane == 0)
         if self.config.blocks > 1:
             for slot in range(2):
                 ptx.init_barrier(self.memory.barriers.moved(jnp.int32(slot)).address, self.leader)
             ptx.sync_cluster()
 
-    def _await_cluster(self, step: Array, count: int) -> None:
+    def put(self, place: Shared, value: Array, slot: Array, block: Array | int, when: Array | None = None) -> None:
+        """Writes to that place in a block of the cluster."""
+        if self.config.blocks == 1:
+            place.store(value, when)
+        else:
+            place.within(block).send(value, self.memory.barriers.moved(slot).within(block), when)
+
+    def await_cluster(self, step: Array, count: int) -> None:
         """Waits until `count` bytes have come from the cluster's blocks, this one included."""
         if self.config.blocks == 1:
             return ptx.sync_block()
         barrier = self.memory.barriers.moved(step & 1).address
         ptx.expect_bytes(barrier, count, self.leader)
         ptx.await_barrier(barrier, (step >> 1) & 1)
+
+    def close(self) -> None:
+        """Keeps a block alive while its sends are on their way."""
+        if self.config.blocks > 1:
+            ptx.sync_cluster()
+
+
+class _ByRows(InCluster):
+    """A warp does the pointwise work of one row, and all warps share the matmul."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        chunk, column = divide(self.seat.unit, 32)
+        self.own_row = self.memory.operand.moved(0, 0, chunk, 0, self.seat.row, column)
 
     def _multiply_slot(self, slot: Array) -> Iterator[tuple[int, int, Array]]:
         row = jnp.minimum(self.g, self.config.rows - 1)
@@ -47,39 +69,36 @@ class _InCluster(Exchange):
             lambda run: [scales.moved(0, run).load(2)],
         )
 
-    def close(self) -> None:
-        """Keeps a block alive while its sends are on their way."""
-        if self.config.blocks > 1:
-            ptx.sync_cluster()
 
-
-class Gather(_InCluster):
+class Gather(_ByRows):
     """`h @ w_hh`: from a row's state to its gates."""
 
     def submit(self, step: Array, operand: Tiles) -> None:
         blocks, (_, block, warp, lane), slot = self.config.blocks, self.seat.thread, step & 1
         row, scale = self.own_row.moved(slot, block), self.memory.scales.moved(slot, block, warp)
         (pieces,), inverse = scaling.narrow_row(operand, 32, self.split.pieces)
-        if blocks == 1:
-            for index, piece in enumerate(pieces):
-                row.moved(0, 0, 0, index).store(piece)
-            scale.store(inverse, lane == 0)
-            return
-        barrier, peer = self.memory.barriers.moved(slot), jnp.minimum(lane, blocks - 1)
-        scale.within(peer).send(inverse, barrier.within(peer), lane < blocks)
+        when = None if self.copies * blocks == 32 else lane < self.copies * blocks
+        self.put(scale, inverse, slot, divide(lane, blocks)[1], when)
         for other, (index, piece) in itertools.product(range(blocks), enumerate(pieces)):
-            row.within(other).moved(0, 0, 0, index).send(piece, barrier.within(other))
+            self.put(row.moved(0, 0, 0, index), piece, slot, other)
+
+    @property
+    def copies(self) -> int:
+        """How many lanes send a scale to each block. If all lanes send, they need no branch, but larger clusters
+        have no bandwidth to spare.
+        """
+        return 32 // self.config.blocks if self.config.blocks <= 4 else 1
 
     def start(self, step: Array) -> None:
         pass
 
     def finish(self, step: Array) -> None:
         config = self.config
-        self._await_cluster(step, config.rows * (2 * self.split.pieces * config.width + 4 * config.blocks))
+        self.await_cluster(step, config.rows * (2 * self.split.pieces * config.width + 4 * self.copies * config.blocks))
         self._share_within_block(self._multiply_slot(step & 1))
 
 
-class Scatter(_InCluster):
+class Scatter(_ByRows):
     """`dgh @ w_hh.T`: from the gradients of a row's gates to that of its state."""
 
     def submit(self, step: Array, operand: Tiles) -> None:
@@ -110,7 +129,7 @@ class Scatter(_InCluster):
                 sums.send(total, barrier, self.real[row])
 
     def finish(self, step: Array) -> None:
-        self._await_cluster(step, 4 * self.config.rows * self.config.width)
+        self.await_cluster(step, 4 * self.config.rows * self.config.width)
 
     def collect(self, step: Array) -> Tiles:
         return self._collect(step & 1, self.config.blocks)

@@ -20,7 +20,7 @@ from jaxgru._gpu.lib.groups import Round, word
 from jaxgru._gpu.lib.matmul import Exchange
 from jaxgru._gpu.lib.memory import divide
 
-LOOKAHEAD = 32  # Registers of the operand that are on their way while the warp multiplies.
+LOOKAHEAD = 18  # Registers of the operand that are on their way while the warp multiplies.
 
 
 class Mailbox(NamedTuple):
@@ -88,20 +88,30 @@ class AllGather(Exchange):
         counter = word(self.counters, self.seat.thread.cluster, 1 + self.depth_warp, True)
         ptx.await_signals(counter, jnp.where(self.waits, (step + 1) * split.runs, 0))
         registers = config.row_tiles * (split.pieces * n // 2 + 2 / split.chunks)
-        loaded = _ahead(load, split.runs * split.chunks, int(LOOKAHEAD // registers))
+        pinned = not self.backward or config.vector == 2  # Wider backward tiles have no registers to spare.
+        loaded = _ahead(load, split.runs * split.chunks, int(LOOKAHEAD // registers), pinned)
         totals = self._multiply(
             lambda run, chunk: loaded(run * split.chunks + chunk)[0],
             lambda run: loaded((run + 1) * split.chunks - 1)[1],
         )
         self._share_within_block(totals)
 
+    def close(self) -> None:
+        """The next round writes to shared memory that this one's last step reads."""
+        ptx.sync_block()
 
-def _ahead(load: Callable[[int], Any], count: int, distance: int) -> Callable[[int], Any]:
-    """`load`, but each call also issues the loads for the next `distance` indices."""
+
+def _ahead(load: Callable[[int], Any], count: int, distance: int, pinned: bool) -> Callable[[int], Any]:
+    """`load`, but each call also issues the loads for the next `distance` indices.
+
+    Unless they are `pinned` there, the assembler moves loads closer to their use.
+    """
     issued: list[Any] = []
 
     def get(index: int) -> Any:
         issued.extend(map(load, range(len(issued), min(index + distance + 1, count))))
+        if pinned:
+            ptx.sync_warp()
         return issued[index]
 
     return get

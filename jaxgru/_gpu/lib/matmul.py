@@ -3,6 +3,7 @@
 The operands are scaled float16: see `scaling`. Where the other operand comes from is the business of the exchanges.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -29,7 +30,10 @@ class Packed(NamedTuple):
         gates = w_hh.shape[2] // w_hh.shape[1]
         split, shared = config.split(gates, backward), config.exchange == "cluster"
         pieces, largest = scaling.narrow_weights(w_hh, config.width, backward, split.pieces)
-        w = jnp.stack(pieces).reshape(-1, config.blocks, config.units, gates, config.blocks, config.units)
+        units = config.units
+        if config.exchange == "warp":  # Each warp is packed as a block would be.
+            units, split = 16, split._replace(output_warps=1)
+        w = jnp.stack(pieces).reshape(-1, config.width // units, units, gates, config.width // units, units)
         # To (set, block, outputs..., depth...). Backward, a block of a cluster has all outputs and its own depth.
         w = w.transpose((0, 4, 3, 5, 1, 2) if not backward else (0, 4, 1, 2, 3, 5) if shared else (0, 1, 2, 4, 3, 5))
         # In a cluster, the warps divide each run between them. Otherwise, each has whole runs.
@@ -67,12 +71,13 @@ class Exchange(ABC):
         packed: Packed,
         scratch: ExchangeScratch,
     ) -> None:
-        self.config, self.seat, self.split = config, seat, config.split(gates, backward)
+        self.config, self.backward, self.seat, self.split = config, backward, seat, config.split(gates, backward)
         self.memory: ExchangeScratch = jax.tree.map(Shared.of, scratch)
         self.depth_warp, self.output_warp = divide(seat.thread.warp, self.split.output_warps)
         self.g, self.t = seat.thread.lane >> 2, seat.thread.lane & 3  # See `ptx.mma_float16`.
         self.real = [None if config.rows >= 8 else 2 * self.t + i < config.rows for i in range(2)]
-        self.unscale = [scaling.factors(x)[1] for x in Table(packed.largest, hidden, config.vector).load(seat.units)]
+        self._kept, largest = 0, Table(packed.largest, hidden, config.vector).load(seat.units)
+        self.unscale = self.keep(tuple(scaling.factors(x)[1] for x in largest))
         self.fragments = self._load_weights(packed.values)
 
     @abstractmethod
@@ -89,6 +94,19 @@ class Exchange(ABC):
 
     def close(self) -> None:  # noqa: B027
         """After the last step."""
+
+    def keep(self, tiles: Tiles) -> Callable[[], Tiles]:
+        """What gives these tiles, which are the same in every row, at any time after a step's `start`.
+
+        Acquiring a counter empties the L1 cache, so a register that was spilled would come from L2 in every step.
+        """
+        if self.memory.kept is None:
+            return lambda: tiles
+        homes = [self.memory.kept.moved(self._kept + i, self.seat.unit) for i in range(len(tiles))]
+        self._kept += len(tiles)
+        for home, tile in zip(homes, tiles, strict=True):
+            home.store(tile + threads.zeros(self.config.vector), self.seat.row == 0)
+        return lambda: tuple(home.load(self.config.vector) for home in homes)
 
     def _load_weights(self, ref: jax.Ref) -> list[Array | Shared]:
         config, thread, total = self.config, self.seat.thread, self.split.fragments
@@ -107,6 +125,17 @@ class Exchange(ABC):
         ptx.commit_fetches()
         return fragments
 
+    def _product(self, run: int, tile: int, chunks: list[list[list[Array]]]) -> list[list[Array]]:
+        """A tile's sums over a run, still scaled. Each chunk has the operand's pieces for each tile of 8 rows."""
+        split, zero, n = self.split, threads.zeros(2), self.split.depth // 16
+        sums = [[zero, zero]] * self.config.row_tiles
+        for (chunk, rows), piece in itertools.product(enumerate(chunks, run * split.chunks), range(split.pieces)):
+            first = ((chunk * split.tiles + tile) * split.pieces + piece) * n
+            weights = [f.load(8) if isinstance(f, Shared) else f for f in self.fragments[first : first + n]]
+            for other in range(split.pieces - piece):  # The product of two remainders is negligible.
+                sums = [ptx.mma_float16(old, weights, x[other]) for old, x in zip(sums, rows, strict=True)]
+        return sums
+
     def _multiply(
         self, operand: Callable[[int, int], list[list[Array]]], scales: Callable[[int], list[Array]]
     ) -> Iterator[tuple[int, int, Array]]:
@@ -114,23 +143,13 @@ class Exchange(ABC):
 
         For each tile of 8 rows, `operand(run, chunk)` gives its pieces, and `scales(run)` a vector. Both go in order.
         """
-        config, split, fragments, zero = self.config, self.split, iter(self.fragments), threads.zeros(2)
-        totals: dict[tuple[int, int], Array] = {}
+        split, totals = self.split, dict[tuple[int, int], Array]()
         for run in range(split.runs):
-            sums = [[[zero, zero]] * config.row_tiles] * split.tiles
-            for chunk in range(split.chunks):
-                rows = operand(run, chunk)
-                for tile in range(split.tiles):
-                    for piece in range(split.pieces):
-                        homes = [next(fragments) for _ in range(split.depth // 16)]
-                        weights = [f.load(8) if isinstance(f, Shared) else f for f in homes]
-                        for other in range(split.pieces - piece):  # The product of two remainders is negligible.
-                            pairs = zip(sums[tile], rows, strict=True)
-                            sums[tile] = [ptx.mma_float16(old, weights, x[other]) for old, x in pairs]
-            for row_tile, factors in enumerate(map(ptx.unpack, scales(run))):
-                for tile in range(split.tiles):
-                    for i in range(min(2, config.rows)):
-                        key, term = (tile, 8 * row_tile + i), sums[tile][row_tile][i] * factors[i]
+            chunks, factors = [operand(run, chunk) for chunk in range(split.chunks)], list(map(ptx.unpack, scales(run)))
+            for tile in range(split.tiles):
+                for row_tile, sums in enumerate(self._product(run, tile, chunks)):
+                    for i in range(min(2, self.config.rows)):
+                        key, term = (tile, 8 * row_tile + i), sums[i] * factors[row_tile][i]
                         totals[key] = totals[key] + term if run else term
         return ((tile, row, total) for (tile, row), total in totals.items())
 
@@ -149,4 +168,4 @@ class Exchange(ABC):
             first, *rest = (mine.moved(0, part, 0, tile * config.units).load(config.vector) for part in range(parts))
             return sum(rest, first)
 
-        return tuple(total(tile) * unscale for tile, unscale in enumerate(self.unscale))
+        return tuple(total(tile) * unscale for tile, unscale in enumerate(self.unscale()))

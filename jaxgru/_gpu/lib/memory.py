@@ -1,4 +1,4 @@
-"""Typed views of global and shared memory, and the copies that run ahead of the time loop."""
+"""Typed views of global and shared memory."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -146,35 +146,5 @@ class Shared:
     def send(self, value: Array, barrier: "Shared", when: Array | None = None) -> None:
         ptx.send(self.address, self.offset, value, barrier.address, when)
 
-    def fetch(self, span: ptx.Span, n: int) -> None:
-        ptx.fetch(span, n, self.address, self.offset)
-
-
-class Prefetcher:
-    """A ring of `stages` steps of some tables. Each thread fetches just what it will read, so it needs no barrier."""
-
-    @staticmethod
-    def scratch(arrays: object, width: int, n: int, stages: int, threads: int) -> jax.ShapeDtypeStruct:
-        size = sum(max(x.shape[-1] // width * n, 1) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
-        return jax.ShapeDtypeStruct((stages, threads * size // 4), jnp.int32)
-
-    def __init__(self, thread: Array, threads: int, sources: object, scratch: Any) -> None:
-        self.sources, self.rings = sources, []
-        ring = Shared.of(scratch)
-        for table in jax.tree.leaves(sources):
-            size = table.n * table.ref.dtype.itemsize
-            strides = ring.strides[0], threads * size
-            self.rings.append((table, Shared(ring.address + thread * size, ring.offset, strides, table.ref.dtype)))
-            ring = replace(ring, offset=ring.offset + table.tiles * threads * size)
-
-    def request(self, stage: Array, place: Place) -> None:
-        for table, ring in self.rings:
-            slot = ring.moved(stage)
-            for tile in range(table.tiles):
-                slot.moved(0, tile).fetch(table.span(place, tile), table.n)
-
-    def read(self, stage: Array) -> Any:
-        """The sources' pytree, with each table's tiles in a tuple."""
-        slots = [(table, ring.moved(stage)) for table, ring in self.rings]
-        tiles = [tuple(slot.moved(0, tile).load(table.n) for tile in range(table.tiles)) for table, slot in slots]
-        return floats_as(jax.tree.unflatten(jax.tree.structure(self.sources), tiles), jnp.float32)
+    def fetch(self, span: ptx.Span, n: int, when: Array | None = None) -> None:
+        ptx.fetch(span, n, self.address, self.offset, when)

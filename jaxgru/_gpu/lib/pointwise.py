@@ -58,16 +58,16 @@ def zero_past_the_units(cell: Cell, hidden: int, tiles: Tiles, units: Place) -> 
 class Bias(NamedTuple):
     """The biases for a thread's units, merged as the pre-activations are."""
 
-    tiles: Tiles | None
+    tiles: Tiles
 
     @classmethod
     def load(cls, cell: Cell, b_ih: Table | None, b_hh: Table | None, units: Place) -> "Bias":
         pairs = (b_ih, cell.input_gates), (b_hh, cell.recurrent_gates)
         parts = ((0.0,) * gates if b is None else b.load(units) for b, gates in pairs)
-        return cls(None if b_ih is None and b_hh is None else cell.merge(*parts))
+        return cls(() if b_ih is None and b_hh is None else cell.merge(*parts))
 
     def added_to(self, products: Tiles) -> Tiles:
-        return products if self.tiles is None else tuple(p + b for p, b in zip(products, self.tiles, strict=True))
+        return tuple(p + b for p, b in zip(products, self.tiles, strict=True)) if self.tiles else products
 
 
 def step_fwd(

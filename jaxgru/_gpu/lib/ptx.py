@@ -64,19 +64,20 @@ def store_global(span: Span, value: Array) -> None:
     asm(lambda words, *place: _pieces(span, place, words, access), [], value, *_place(span), writes=True)
 
 
-def fetch(span: Span, n: int, address: Array, offset: int) -> None:
+def fetch(span: Span, n: int, address: Array, offset: int, when: Array | None = None) -> None:
     """Starts to copy `n` values to shared memory. See `commit_fetches` and `await_fetches`."""
-    cache = "cg" if span.piece == 16 else "ca"
+    cache, guard = "cg" if span.piece == 16 else "ca", jnp.int32(1) if when is None else when.astype(jnp.int32)
 
-    def code(to: list[str], *place: list[str]) -> str:
+    def code(to: list[str], guard: list[str], *place: list[str]) -> str:
         def access(_: list[str], byte: int) -> str:
             source = f"[at+{_start(span) + byte}], {span.piece}, size"
             copy = f"cp.async.{cache}.shared.global [{to[0]}+{offset + byte}], {source};"
-            return f"selp.u32 size, {span.piece}, 0, p; {copy}"
+            return f"selp.u32 size, {span.piece}, 0, p; @q {copy}"
 
-        return ".reg .u32 size; " + _pieces(span, place, [""] * (n * span.ref.dtype.itemsize // 4), access)
+        copies = _pieces(span, place, [""] * (n * span.ref.dtype.itemsize // 4), access)
+        return f".reg .u32 size; .reg .pred q; setp.ne.s32 q, {guard[0]}, 0; {copies}"
 
-    asm(code, [], address, *_place(span))
+    asm(code, [], address, guard, *_place(span))
 
 
 def commit_fetches() -> None:
@@ -172,6 +173,10 @@ def store_shared(address: Array, offset: int, value: Array, when: Array | None) 
     guarded(when, lambda at, words: f"st.shared{_width(words)} [{at[0]}+{offset}], {_list(words)};", address, value)
 
 
+def sync_warp() -> None:
+    asm(lambda: "bar.warp.sync 0xffffffff;", [])
+
+
 def sync_block() -> None:
     # Not `.aligned`, which needs all warps at one instruction: LLVM may copy this one into both sides of a `when`.
     asm(lambda: "barrier.sync 0;", [])
@@ -238,14 +243,15 @@ def sigmoid(x: Array) -> Array:
 # of vectors. Any order of the depth is right if both operands share it, so each lane takes adjacent values.
 
 
-def warp_largest(values: Sequence[Array], lanes: int = 32) -> Array:
-    """The largest magnitude, NaN aside, among the float32 values of each run of `lanes` lanes."""
+def warp_largest(values: Sequence[Array], lanes: int = 32, stride: int = 1) -> Array:
+    """The largest magnitude, NaN aside, among the float32 values of every `stride`th lane in a run of `lanes`."""
 
     def code(out: list[str], *vectors: list[str]) -> str:
         fold = " ".join(f"abs.f32 x, {word}; max.f32 top, top, x;" for words in vectors for word in words)
         across = "redux.sync.max.u32 top, top, 0xffffffff;"
-        if lanes < 32:
-            swaps = (f"shfl.sync.bfly.b32 x, top, {1 << i}, 31, 0xffffffff;" for i in range(lanes.bit_length() - 1))
+        if lanes // stride < 32:
+            bits = range(stride.bit_length() - 1, lanes.bit_length() - 1)
+            swaps = (f"shfl.sync.bfly.b32 x, top, {1 << i}, 31, 0xffffffff;" for i in bits)
             across = " ".join(f"{swap} max.f32 top, top, x;" for swap in swaps)
         return f".reg .b32 x, top; mov.b32 top, 0; {fold} {across} mov.b32 {out[0]}, top;"
 

@@ -34,9 +34,9 @@ def block_largest(tiles: Sequence[Array], thread: Thread, scratch: jax.Ref) -> A
     return ptx.warp_largest([board.moved(jnp.minimum(thread.lane, scratch.shape[0] - 1)).load(1)])
 
 
-def narrow_row(tiles: Sequence[Array], lanes: int, pieces: int) -> tuple[list[list[Array]], Array]:
-    """In a kernel, the pieces of each tile of a row that lies in `lanes` lanes, and the factor that restores them."""
-    scale, inverse = factors(ptx.warp_largest(tiles, lanes))
+def narrow_row(tiles: Sequence[Array], lanes: int, pieces: int, stride: int = 1) -> tuple[list[list[Array]], Array]:
+    """In a kernel, the pieces of each tile of a row, and the factor that restores them. See `ptx.warp_largest`."""
+    scale, inverse = factors(ptx.warp_largest(tiles, lanes, stride))
 
     def cut(x: Array) -> list[Array]:
         high = x.astype(jnp.float16)
