@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
+from jaxgru._cells.cell import Cell
 from jaxgru._cells.problem import Problem
 from jaxgru._devices import Device
 from jaxgru._gpu.configs import FusedStep, Kernel, LargeStep, Persistent, PerStep, shared_bytes
@@ -55,11 +57,14 @@ def _skipping(kernel: Kernel, problem: Problem, device: Device, backward: bool) 
     def cost(kernel: Kernel) -> float:
         return _microseconds(kernel, problem, device, backward) * _microseconds(kernel, third, device, backward)
 
-    if not problem.ragged:
+    if (
+        not problem.ragged
+        or problem.steps == 1
+        or problem.steps * _microseconds(kernel, problem, device, backward) < 200
+    ):
         return None
     best = min(kernel, _for_sequence(third, device, backward), key=cost)
-    long = problem.steps > 1 and problem.steps * _microseconds(best, problem, device, backward) >= 200
-    return replace(best, skips=True) if long and isinstance(best, Persistent) else None
+    return replace(best, skips=True) if isinstance(best, Persistent) else None
 
 
 def _narrowing_pays(problem: Problem) -> bool:
@@ -82,11 +87,15 @@ def _fused_step(problem: Problem, device: Device) -> FusedStep | None:
 def _fitted(config: Persistent, problem: Problem, device: Device, backward: bool) -> Persistent | None:
     """The configuration with as many of its stages as the shared memory holds, if that is two or more."""
     flags = max(problem.flags, 2) + 1  # So that neither masks nor the projection's factors change the choice.
-    options = (replace(config, stages=stages, exact=problem.exact) for stages in range(config.stages, 1, -1))
-    fits = (
-        c for c in options if c.shared_bytes(problem.cell, problem.extra_tiles, flags, backward) <= device.shared_memory
-    )
-    return next(fits, None)
+    return _within(device.shared_memory, config, problem.exact, problem.cell, problem.extra_tiles, flags, backward)
+
+
+@lru_cache(maxsize=4096)
+def _within(
+    limit: int, config: Persistent, exact: bool, cell: Cell, extra_tiles: int, flags: int, backward: bool
+) -> Persistent | None:
+    options = (replace(config, stages=stages, exact=exact) for stages in range(config.stages, 1, -1))
+    return next((c for c in options if c.shared_bytes(cell, extra_tiles, flags, backward) <= limit), None)
 
 
 def _waves(config: Persistent, problem: Problem, device: Device) -> int:
