@@ -104,10 +104,9 @@ class Persistent:
         """The number of warps that do the pointwise work."""
         return self.warps if self.exchange == "warp" else self.rows * self.lanes // 32
 
-    @property
-    def ahead(self) -> bool:
+    def looks_ahead(self, backward: bool) -> bool:
         """Whether a step's inputs are read during the exchange before it, which takes a stage and some registers."""
-        return self.stages > 2 and self.rows <= 8
+        return self.stages > 2 and self.rows <= (8 if backward else 5)
 
     @property
     def writes_late(self) -> bool:

@@ -57,11 +57,8 @@ def _skipping(kernel: Kernel, problem: Problem, device: Device, backward: bool) 
     def cost(kernel: Kernel) -> float:
         return _microseconds(kernel, problem, device, backward) * _microseconds(kernel, third, device, backward)
 
-    if (
-        not problem.ragged
-        or problem.steps == 1
-        or problem.steps * _microseconds(kernel, problem, device, backward) < 200
-    ):
+    long = problem.steps > 1 and problem.steps * _microseconds(kernel, problem, device, backward) >= 200
+    if not (problem.ragged and long):
         return None
     best = min(kernel, _for_sequence(third, device, backward), key=cost)
     return replace(best, skips=True) if isinstance(best, Persistent) else None

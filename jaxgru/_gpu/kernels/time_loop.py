@@ -192,7 +192,7 @@ class TimeLoop:
 
         self.owning(lambda: threads.loop(0, self._config.stages - 1, lambda i, _: self._request(self.start + i), None))
         self._await(0)  # for the weights in shared memory too
-        early = (prepare(self.inputs(self.start)),) if self._config.ahead else None
+        early = (prepare(self.inputs(self.start)),) if self._config.looks_ahead(self._launch.backward) else None
         state, _ = threads.loop(self.start, self.stop, one_step, (state, early))
         self._await(0)  # or one of them might land on the next round's
         return state

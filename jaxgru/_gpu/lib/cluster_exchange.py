@@ -8,13 +8,14 @@ to the blocks that own them. Either way a step has one barrier in the block and 
 import itertools
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgru._cells.cell import Tiles
-from jaxgru._gpu.lib import ptx, scaling
+from jaxgru._gpu.lib import ptx, scaling, threads
 from jaxgru._gpu.lib.matmul import Exchange
 from jaxgru._gpu.lib.memory import Shared, divide
 
@@ -32,7 +33,10 @@ class InCluster(Exchange):
             ptx.sync_cluster()
 
     def put(self, place: Shared, value: Array, slot: Array, block: Array | int, when: Array | None = None) -> None:
-        """Writes to that place in a block of the cluster."""
+        """Writes to that place in a block of the cluster.
+
+        A send that only some lanes make takes a branch, and lanes that send to one address take turns.
+        """
         if self.config.blocks == 1:
             place.store(value, when)
         else:
@@ -77,24 +81,16 @@ class Gather(_ByRows):
         blocks, (_, block, warp, lane), slot = self.config.blocks, self.seat.thread, step & 1
         row, scale = self.own_row.moved(slot, block), self.memory.scales.moved(slot, block, warp)
         (pieces,), inverse = scaling.narrow_row(operand, 32, self.split.pieces)
-        when = None if self.copies * blocks == 32 else lane < self.copies * blocks
-        self.put(scale, inverse, slot, divide(lane, blocks)[1], when)
+        self.put(scale, inverse, slot, jnp.minimum(lane, blocks - 1), lane < blocks)
         for other, (index, piece) in itertools.product(range(blocks), enumerate(pieces)):
             self.put(row.moved(0, 0, 0, index), piece, slot, other)
-
-    @property
-    def copies(self) -> int:
-        """How many lanes send a scale to each block. If all lanes send, they need no branch, but larger clusters
-        have no bandwidth to spare.
-        """
-        return 32 // self.config.blocks if self.config.blocks <= 4 else 1
 
     def start(self, step: Array) -> None:
         pass
 
     def finish(self, step: Array) -> None:
         config = self.config
-        self.await_cluster(step, config.rows * (2 * self.split.pieces * config.width + 4 * self.copies * config.blocks))
+        self.await_cluster(step, config.rows * (2 * self.split.pieces * config.width + 4 * config.blocks))
         self._share_within_block(self._multiply_slot(step & 1))
 
 
@@ -111,22 +107,22 @@ class Scatter(_ByRows):
     def start(self, step: Array) -> None:
         config, tiles, slot = self.config, self.split.tiles, step & 1
         run = math.gcd(tiles, config.units // 16)  # So many tiles in a row go to the same block.
-        targets: list[tuple[Shared, Shared | None]] = []
+        targets: list[tuple[Shared, Array]] = []
         for tile in range(0, tiles, run):
             owner, column = divide((self.output_warp * tiles + tile) * 16, config.units)
             sums = self.memory.sums.moved(slot, self.seat.thread.block, 2 * self.t, column + 2 * self.g)
-            local = config.blocks == 1
-            targets.append(
-                (sums, None) if local else (sums.within(owner), self.memory.barriers.moved(slot).within(owner))
-            )
+            targets.append((sums, owner))
         ptx.sync_block()
-        for tile, row, total in self._multiply_slot(slot):
-            sums, barrier = targets[tile // run]
-            sums = sums.moved(0, 0, row, 16 * (tile % run))
-            if barrier is None:
-                sums.store(total, self.real[row])
-            else:
-                sums.send(total, barrier, self.real[row])
+        totals = list(self._multiply_slot(slot))
+
+        def put_sums(parity: int) -> None:
+            for tile, row, total in totals:
+                if row == parity:
+                    sums, owner = targets[tile // run]
+                    self.put(sums.moved(0, 0, row, 16 * (tile % run)), total, slot, owner)
+
+        for parity in range(min(2, config.rows)):
+            threads.when(self.real[parity], partial(put_sums, parity))
 
     def finish(self, step: Array) -> None:
         self.await_cluster(step, 4 * self.config.rows * self.config.width)

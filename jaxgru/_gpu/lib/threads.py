@@ -77,7 +77,7 @@ def loop(start: Array | int, stop: Array | int, body: Callable[[Array, Any], Any
 
 
 def when(condition: Array | None, body: Callable[[], Any], otherwise: Any = None) -> Any:
-    """`body()` in the warps where `condition` is true, or in all. It may wait only for warps that run it too."""
+    """`body()` in the threads where `condition` is true, or in all. It may wait only for those that run it too."""
     return body() if condition is None else lax.cond(condition, body, lambda: otherwise)
 
 
