@@ -159,8 +159,9 @@ def _ptx(launch, sharding):
         return file.read()
 
 
-def kernels_of(architecture, function, *args):
-    """The kernels that `function` launches on a card of this architecture. `args` need only shapes and dtypes."""
+@contextlib.contextmanager
+def _lowered_for(architecture, function, args):
+    """`function` lowered for a card of this architecture, and that card. `args` need only shapes and dtypes."""
     from jax.experimental.mosaic.gpu import utils
 
     sharding = jax.NamedSharding(jax.sharding.Mesh([_absent_card(architecture)], "card"), jax.P())
@@ -170,8 +171,21 @@ def kernels_of(architecture, function, *args):
         mock.patch.dict(os.environ, JAXGRU_TARGET=architecture),
         mock.patch.object(utils, "_infer_arch", return_value=capability(architecture)),  # It would ask the CPU.
     ):
-        module = jax.jit(lambda *args: function(*args)).lower(*args).compiler_ir()
-        calls = _operations(module, "stablehlo.custom_call")
+        yield jax.jit(lambda *args: function(*args)).lower(*args), sharding
+
+
+def compiled_for(architecture, function, args, options):
+    """The whole program, with XLA's part of it."""
+    from jax.experimental.mosaic.gpu import core
+
+    with _lowered_for(architecture, function, args) as (lowered, _):
+        return lowered.compile({"xla_gpu_cuda_data_dir": core.cuda_root, **options})
+
+
+def kernels_of(architecture, function, *args):
+    """The kernels that `function` launches."""
+    with _lowered_for(architecture, function, args) as (lowered, sharding):
+        calls = _operations(lowered.compiler_ir(), "stablehlo.custom_call")
         launches = [op for op in calls if op.attributes["call_target_name"].value == _LAUNCH]
         found = [(_ptx(launch, sharding), _shared_bytes(launch)) for launch in launches]
     targets = {re.search(r"^\.target (sm_\d+)", ptx, re.MULTILINE)[1] for ptx, _ in found}

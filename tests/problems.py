@@ -132,3 +132,15 @@ def assert_close(got, wanted, limit):
 
 def assert_equal(got, wanted):
     assert_close(got, wanted, 0)
+
+
+def assert_repeats(run, times=200):
+    """Every call gives the first one's bits. They are compared on the device, and nothing waits until the end."""
+
+    @jax.jit
+    def same(*trees):
+        words = ([jax.lax.bitcast_convert_type(x, np.uint32) for x in jax.tree.leaves(tree)] for tree in trees)
+        return jax.numpy.array([(a == b).all() for a, b in zip(*words, strict=True)])
+
+    first = run()
+    assert np.all(jax.device_get([same(run(), first) for _ in range(times)]))

@@ -191,10 +191,11 @@ def test_on_a_mesh(narrowed, how):
         ((64, 128, 256, 256), {}, True),
         ((64, 128, 256, 256), {"precision": "highest"}, False),
         ((64, 32, 256, 256), {}, False),
+        ((65, 129, 256, 256), {}, False),
         ((64, 4096, 128, 128), {}, False),
         ((1024, 1024, 256, 256), {}, False),
     ],
-    ids=["large", "exact", "few rows", "narrow", "too much memory"],
+    ids=["large", "exact", "few rows", "odd", "narrow", "too much memory"],
 )
 def test_which_calls_take_float16(narrowings, shape, options, taken):
     params, xs = draw(GRU, 1, 1, *shape[2:]).params, jax.ShapeDtypeStruct(shape[:3], jnp.float32)

@@ -6,11 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
-import numpy as np
 import pytest
 
 from jaxgru._gpu.configs import Persistent
-from tests.problems import GRU, LSTM, assert_close, assert_equal, draw, in_float64, pull_back, solve, tolerance
+from tests.problems import (
+    GRU,
+    LSTM,
+    assert_close,
+    assert_equal,
+    assert_repeats,
+    draw,
+    in_float64,
+    pull_back,
+    solve,
+    tolerance,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -92,7 +102,5 @@ def test_working_alone_gives_the_same_bits(force, monkeypatch):
 
 def test_repeats_give_the_same_bits(cell):
     problem = draw(cell, 9, 21, 8, 600)
-    first, problem = [x.tobytes() for x in jax.tree.leaves(checked(cell, problem))], jax.device_put(problem)
-    for _ in range(200):
-        again = solve(cell.layer, problem, implementation="pallas")
-        assert [np.asarray(x).tobytes() for x in jax.tree.leaves(again)] == first
+    checked(cell, problem)
+    assert_repeats(partial(solve, cell.layer, jax.device_put(problem), implementation="pallas"))

@@ -12,7 +12,7 @@ from jaxgru import _devices
 from jaxgru._gpu import tuning
 from jaxgru._gpu.configs import PerStep
 from tests import configurations, oracle, peephole
-from tests.problems import GRU, assert_close, draw, expected, in_float64, solve, stack, tolerance
+from tests.problems import GRU, assert_close, assert_repeats, draw, expected, in_float64, solve, stack, tolerance
 
 pytestmark = pytest.mark.gpu
 
@@ -157,9 +157,7 @@ def test_highest_precision_over_many_steps_and_tiny_gradients(cell, hidden):
 )
 def test_repeats_give_the_same_bits(cell, shape):
     run, problem = partial(solve, cell.layer, implementation="pallas"), jax.device_put(draw(cell, *shape))
-    first = [np.asarray(x).tobytes() for x in jax.tree.leaves(run(problem))]
-    for _ in range(200):
-        assert [np.asarray(x).tobytes() for x in jax.tree.leaves(run(problem))] == first
+    assert_repeats(partial(run, problem))
 
 
 @pytest.mark.parametrize(("hidden", "kernel"), [(100, None), (600, None), (600, PerStep())], ids=str)

@@ -30,7 +30,7 @@ _SIZES = sorted(
     [*itertools.product((1, 3), (3, 384, 1536), (8, 256), (40, 100, 200, 600, 1100, 2304)), (1024, 3, 8, 40)],
     key=lambda size: (size[0] * size[1] + size[3]) * (size[2] + size[3]),
 )
-_EXACT_SIZES = 3, 3, 8, 200
+_EXACT_SIZES = 4, 8, 8, 200
 
 _lock = threading.Lock()
 _failures: dict[Device, str | None] = {}
@@ -164,7 +164,16 @@ def _both(operands: tuple[Any, ...], precision: lax.Precision, implementation: I
     def run(**options: Any) -> Any:
         if len(xs) == 1:
             return layer(params, carry, xs, reset, **options)
-        outputs, pullback = jax.vjp(lambda *args: layer(*args, reset, lengths=lengths, **options), params, carry, xs)
+
+        def whole(params: Any, carry: Any, xs: Any) -> Any:
+            if precision != lax.Precision.HIGHEST:
+                return layer(params, carry, xs, reset, lengths=lengths, **options)
+            # In an outer scan, XLA has the most freedom with the buffers that the kernels update.
+            halves = jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), (xs, reset))
+            carry, ys = lax.scan(lambda carry, half: layer(params, carry, *half, **options), carry, halves)
+            return carry, ys.reshape(dys.shape)
+
+        outputs, pullback = jax.vjp(whole, params, carry, xs)
         return outputs, pullback((carry, dys))
 
     return run(implementation=implementation, precision=precision), run(implementation="reference", precision="highest")

@@ -187,11 +187,14 @@ def float16_suits(problem: Problem) -> bool:
 
 
 def float16_pays(problem: Problem) -> bool:
-    """Whether there are enough rows, and so few that their narrowed copies add little to a program's memory."""
+    """Whether there are enough rows, and so few that their narrowed copies add little to a program's memory.
+
+    XLA would copy a float16 operand whose sizes are not multiples of 8.
+    """
     rows, hidden = problem.steps * problem.rows, problem.hidden
     values = problem.sets * rows * problem.cell.preactivations * hidden
     large = rows >= 2048 and values * (problem.features + hidden) >= 2**32
-    return float16_suits(problem) and large and 2 * values <= MAX_NARROWED_BYTES
+    return float16_suits(problem) and large and rows % 8 == hidden % 8 == 0 and 2 * values <= MAX_NARROWED_BYTES
 
 
 def transposing_pays(dtype: np.dtype, steps: int, features: int, hidden: int) -> bool:

@@ -38,6 +38,13 @@ def launch(
     Unless it is `exact`, functions such as `tanh` are the hardware's, which are about as accurate as TF32.
     """
 
+    def whole(arrays: object) -> Any:
+        """XLA may give a kernel a slice of a larger buffer, and then an updated array's two ends are different memory.
+
+        It can see through a barrier that has several operands.
+        """
+        return jax.tree.map(lax.optimization_barrier, arrays) if jax.tree.leaves(updated) else arrays
+
     def run(updated_refs: Any) -> Any:
         def kernel(input_refs: Any, output_refs: Any, scratch_refs: Any) -> None:
             (index,) = asm(lambda out: f"mov.u32 {out[0]}, %tid.x;", [(jnp.int32, 1)])
@@ -59,7 +66,7 @@ def launch(
             compiler_params=plgpu.CompilerParams(
                 approx_math=not exact, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
             ),
-        )(inputs)[0]
+        )(whole(inputs))[0]
 
     @jax.jit  # The boundary at which the refs become buffers that XLA updates in place.
     def in_place(updated: object) -> tuple[Any, Any]:
@@ -68,7 +75,7 @@ def launch(
         return jax.tree.map(jax.freeze, refs), results
 
     with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
-        return in_place(updated)
+        return whole(in_place(whole(updated)))
 
 
 def loop(start: Array | int, stop: Array | int, body: Callable[[Array, Any], Any], state: Any) -> Any:
