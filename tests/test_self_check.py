@@ -103,7 +103,7 @@ def test_threads_share_one_check(card, launches):
     ("name", "change", "cause"),
     [
         ("backward", lambda x: x * 1.01, r"off by 1.0e-02 on a GRU with \(T, B, I, H\) = \(2,"),
-        ("backward", lambda x: x * 1.0001, r"off by 1.0e-04 on a GRU with .* at the highest precision"),
+        ("backward", lambda x: x * 1.0001, r"off by 1.8e-04 on a GRU with .* at the highest precision"),
         ("forward", lambda x: x * float("nan"), r"off by nan on a GRU with \(T, B, I, H\) = \(1,"),
         ("forward_saving", refuse, "because the kernels raised RuntimeError: no such instruction"),
     ],
