@@ -29,7 +29,7 @@ from tests import machine_code
 from tests.configurations import Configuration, covering, grid, without_skipping
 
 VARIANTS = ("bfloat16,reverse,fast", "float16,projected,forward", "bare")
-BATCH, LONG = 40, 2048
+BATCH = 40
 SMALL_CARD = 16  # processors, as a slice of a card has
 
 
@@ -40,6 +40,7 @@ class Job(NamedTuple):
     case: str
     also: tuple[tuple[Configuration, tuple[str, ...]], ...] = ()
     processors: int | None = None
+    skips: bool = False  # Any persistent kernel must skip padding.
 
 
 class Result(NamedTuple):
@@ -92,7 +93,7 @@ def variant_jobs(architectures):
             if name in ("sm_89", "sm_90") and not case.exact:
                 yield Job(name, _text("derived", *case.sizes))
             if name in ("sm_89", "sm_90") and case.steps > 1 and not case.exact:
-                yield Job(name, _text("gru", LONG, case.rows, 8, case.hidden, "lengths"))
+                yield Job(name, _text("gru", 2048, case.rows, 8, case.hidden, "lengths"), skips=True)
     for hidden in range(512, tuning.MAX_HIDDEN + 1, 512):  # The per-step kernel has more warps for wider states.
         yield Job(architectures[0], _text("lstm", 3, 8192, 7, hidden, "lengths", "initial"))
 
@@ -108,11 +109,13 @@ def run(job):
 
     try:
         # The variants have the narrowing kernel, which no configuration changes.
-        with mock.patch.multiple(tuning, kernel_for=spy, MAX_NARROWED_BYTES=0 if job.also else 2**30):
+        with mock.patch.multiple(
+            tuning, kernel_for=spy, MAX_NARROWED_BYTES=0 if job.also else tuning.MAX_NARROWED_BYTES
+        ):
             kernels = machine_code.kernels_of(job.architecture, *machine_code.call_for(job.case))
         assert kernels, "no kernel was launched"
         assert all(without_skipping(picked[c.backward]) == c.kernel for c, _ in job.also), f"the call took {picked}"
-        assert f",{LONG}," not in job.case[:9] or all(getattr(k, "skips", True) for k in picked.values()), picked
+        assert not job.skips or all(getattr(k, "skips", True) for k in picked.values()), picked
         for kernel in kernels:
             backward = kernel.name.endswith("backward")
             others = (name for c, names in job.also if c.backward == backward for name in names)

@@ -77,8 +77,9 @@ def test_strict_modes(hopper, force, steps, hidden, per_step):
         assert training(LSTM, problem).count(LAUNCH) == 2
 
 
-def test_the_program_does_not_grow_with_time(hopper):
-    short, long = (training(GRU, draw(GRU, steps)).count("\n") for steps in (1024, 4096))
+@pytest.mark.parametrize(("fewest", "absent"), [(16, ["lengths"]), (1024, [])], ids=["whole", "skipping padding"])
+def test_the_program_does_not_grow_with_time(hopper, fewest, absent):
+    short, long = (training(GRU, draw(GRU, steps).without(*absent)).count("\n") for steps in (fewest, 4096))
     assert short == long
 
 
