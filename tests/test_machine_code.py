@@ -71,6 +71,20 @@ def test_the_ptx_of_one_architecture_is_held_to_another():
 
 
 @needs_the_compiler
+def test_lowering_casts_no_boolean(monkeypatch):
+    """See `bridge.as_word`. These kernels have branches, and guard their stores and fetches."""
+    from jax.experimental.mosaic.gpu import FragmentedArray
+
+    from tests.machine_code import call_for, kernels_of
+
+    cast, astype = set(), FragmentedArray.astype
+    monkeypatch.setattr(FragmentedArray, "astype", lambda x, *a, **k: cast.add(str(x.mlir_dtype)) or astype(x, *a, **k))
+    kernels_of("sm_80", *call_for("gru,3,3,8,200,lengths"))
+    assert "f32" in cast
+    assert "i1" not in cast
+
+
+@needs_the_compiler
 def test_too_much_shared_memory_fails(compile_step, monkeypatch):
     """A kernel whose arrays take just what the card has does not launch, because of Mosaic's static byte."""
     from tests import compile_kernels, machine_code

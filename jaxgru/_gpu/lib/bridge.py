@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -71,7 +71,12 @@ def guarded(when: Array | None, code: Callable[..., str], *args: Array) -> None:
         asm(code, [], *args)
     else:
         guard = ".reg .pred p; setp.ne.s32 p, {}, 0; @p "
-        asm(lambda flag, *regs: guard.format(*flag) + code(*regs), [], when.astype(jnp.int32), *args)
+        asm(lambda flag, *regs: guard.format(*flag) + code(*regs), [], as_word(when), *args)
+
+
+def as_word(flag: Array) -> Array:
+    """A boolean as 0 or 1. For each `astype` of a boolean, Mosaic would start `ptxas` to ask for its version."""
+    return lax.select(flag, jnp.int32(1), jnp.int32(0))
 
 
 def layout_of(shape: tuple[int, ...]) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxgru._gpu.lib.bridge import asm, guarded, length
+from jaxgru._gpu.lib.bridge import as_word, asm, guarded, length
 from jaxgru._gpu.lib.bridge import shared_address as shared_address
 
 
@@ -66,7 +66,7 @@ def store_global(span: Span, value: Array) -> None:
 
 def fetch(span: Span, n: int, address: Array, offset: int, when: Array | None = None) -> None:
     """Starts to copy `n` values to shared memory. See `commit_fetches` and `await_fetches`."""
-    cache, guard = "cg" if span.piece == 16 else "ca", jnp.int32(1) if when is None else when.astype(jnp.int32)
+    cache, guard = "cg" if span.piece == 16 else "ca", jnp.int32(1) if when is None else as_word(when)
 
     def code(to: list[str], guard: list[str], *place: list[str]) -> str:
         def access(_: list[str], byte: int) -> str:

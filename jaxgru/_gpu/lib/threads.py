@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgru._gpu.lib.bridge import WARPGROUP, asm, layout_of
+from jaxgru._gpu.lib.bridge import WARPGROUP, as_word, asm, layout_of
 
 
 class Thread(NamedTuple):
@@ -85,7 +85,7 @@ def loop(start: Array | int, stop: Array | int, body: Callable[[Array, Any], Any
 
 def when(condition: Array | None, body: Callable[[], Any], otherwise: Any = None) -> Any:
     """`body()` in the threads where `condition` is true, or in all. It may wait only for those that run it too."""
-    return body() if condition is None else lax.cond(condition, body, lambda: otherwise)
+    return body() if condition is None else lax.switch(as_word(condition), (lambda: otherwise, body))
 
 
 def zeros(n: int) -> Array:
