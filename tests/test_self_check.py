@@ -159,7 +159,8 @@ def test_the_cases_reach_every_kind_of_kernel(hopper, architecture, cell):
     names = {"warp", "cluster", "global", "PerStep", "FusedStep", "LargeStep", "skipping", "narrowing"}
     assert {kind.split()[0] for kind in kinds(many)} == names
     checked = [kernel for case in self_check.cases(device, cell) if not case.exact for kernel in case.kernels(device)]
-    assert any(getattr(k, "exchange", None) == "cluster" and k.blocks > 1 for k in checked) == device.clusters
+    between_blocks = {kernel.exchange for kernel in checked if getattr(kernel, "blocks", 1) > 1}
+    assert between_blocks == ({"warp", "cluster", "global"} if device.clusters else {"global"})
 
 
 def run_program(monkeypatch, capsys, *args):

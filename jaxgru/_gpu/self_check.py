@@ -75,7 +75,9 @@ class Case(NamedTuple):
         found = set()
         for direction, kernel in zip(("forward", "backward"), self.kernels(device), strict=False):
             if isinstance(kernel, Persistent):
-                found |= {f"{kernel.exchange} {direction}", *["skipping"] * kernel.skips}
+                # Only a group of several blocks waits at a cluster's barriers, or at counters.
+                exchange = f"{kernel.exchange} {'between blocks' if kernel.blocks > 1 else 'in one block'}"
+                found |= {f"{exchange} {direction}", *["skipping"] * kernel.skips}
             elif kernel is not None:
                 found.add(f"{type(kernel).__name__} {direction}")
         return found | {"narrowing"} if found and tuning.float16_pays(self.problem) else found
