@@ -119,8 +119,9 @@ def run(job):
         for kernel in kernels:
             backward = kernel.name.endswith("backward")
             others = (name for c, names in job.also if c.backward == backward for name in names)
-            for name in dict.fromkeys([job.architecture, *others]):
-                code, label = machine_code.assemble(kernel, name), f"{kernel.name} {picked[backward]!r}"
+            label = f"{kernel.name} {picked[backward]!r}"
+            codes = {name: machine_code.assemble(kernel, name) for name in set(others) - {job.architecture}}
+            for name, code in {job.architecture: machine_code.MachineCode.of(kernel, kernel.report), **codes}.items():
                 results.append(Result(name, label, code.registers, code.spilled_bytes, code.shared_bytes))
                 if code.shared_bytes > (limit := ARCHITECTURES[name].shared_memory):
                     faults.append(f"{label} takes {code.shared_bytes} bytes of shared memory, and {name} has {limit}")

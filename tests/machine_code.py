@@ -65,11 +65,12 @@ platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 12 }} device_descripti
 
 
 class Kernel(NamedTuple):
-    """What Mosaic hands to the assembler."""
+    """What Mosaic hands to the assembler, and what that reports."""
 
     name: str
     ptx: str
     shared_bytes: int
+    report: str
 
 
 class MachineCode(NamedTuple):
@@ -78,7 +79,13 @@ class MachineCode(NamedTuple):
     registers: int
     spilled_bytes: int
     shared_bytes: int  # dynamic and static
-    cubin: bytes
+    cubin: bytes | None
+
+    @classmethod
+    def of(cls, kernel, report, cubin=None):
+        registers, spilled = (re.search(p, report)[1] for p in (r"Used (\d+) registers", r"(\d+) bytes spill stores"))
+        static = sum(map(int, re.findall(r"(\d+) bytes smem", report)))
+        return cls(int(registers), int(spilled), kernel.shared_bytes + static, cubin)
 
 
 def capability(architecture):
@@ -137,7 +144,7 @@ def _shared_bytes(launch):
         return size.owner.attributes["value"].value
 
 
-def _ptx(launch, sharding):
+def _kernel(launch, sharding):
     """Compiles one launch by itself, which takes half as long as with XLA's part of the program."""
     from jax.experimental.mosaic.gpu import core
 
@@ -152,11 +159,13 @@ def _ptx(launch, sharding):
     }
     config["kernel_hash"] = os.urandom(32)  # Mosaic prints nothing for a kernel that it has compiled before.
     call = partial(jax.ffi.ffi_call(_LAUNCH, shapes(launch.results)), **config)
-    with tempfile.TemporaryFile("a+") as file, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"):
+    dumps = {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"}
+    with tempfile.TemporaryFile("a+") as file, mock.patch.dict(os.environ, dumps):
         with _output_to(file):
             jax.jit(call).lower(*shapes(launch.operands)).compile({"xla_gpu_cuda_data_dir": core.cuda_root})
         file.seek(0)
-        return file.read()
+        ptx, report = re.split(r"^(?=ptxas )", file.read(), maxsplit=1, flags=re.MULTILINE)
+    return Kernel(re.search(r"\.entry (\w+)_mosaic_gpu_kernel", ptx)[1], ptx, _shared_bytes(launch), report)
 
 
 @contextlib.contextmanager
@@ -187,10 +196,10 @@ def kernels_of(architecture, function, *args):
     with _lowered_for(architecture, function, args) as (lowered, sharding):
         calls = _operations(lowered.compiler_ir(), "stablehlo.custom_call")
         launches = [op for op in calls if op.attributes["call_target_name"].value == _LAUNCH]
-        found = [(_ptx(launch, sharding), _shared_bytes(launch)) for launch in launches]
-    targets = {re.search(r"^\.target (sm_\d+)", ptx, re.MULTILINE)[1] for ptx, _ in found}
+        found = [_kernel(launch, sharding) for launch in launches]
+    targets = {re.search(r"^\.target (sm_\d+)", kernel.ptx, re.MULTILINE)[1] for kernel in found}
     assert targets <= {architecture}, f"Mosaic keeps to {targets}, for which this process compiled first"
-    return [Kernel(re.search(r"\.entry (\w+)_mosaic_gpu_kernel", ptx)[1], ptx, size) for ptx, size in found]
+    return found
 
 
 def assemble(kernel, architecture):
@@ -201,9 +210,7 @@ def assemble(kernel, architecture):
         source, target = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)
         report = _tool("ptxas", "-v", f"-arch={architecture}", source, "-o", target)
-        registers, spilled = (re.search(p, report)[1] for p in (r"Used (\d+) registers", r"(\d+) bytes spill stores"))
-        static = sum(map(int, re.findall(r"(\d+) bytes smem", report)))
-        return MachineCode(int(registers), int(spilled), kernel.shared_bytes + static, target.read_bytes())
+        return MachineCode.of(kernel, report, target.read_bytes())
 
 
 def instructions(code):

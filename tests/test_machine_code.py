@@ -61,9 +61,10 @@ def test_one_wrong_instruction_fails(compile_step, monkeypatch, capfd, instructi
 
 @needs_the_compiler
 def test_the_ptx_of_one_architecture_is_held_to_another():
-    from tests.machine_code import assemble, call_for, kernels_of
+    from tests.machine_code import MachineCode, assemble, call_for, kernels_of
 
     (kernel,) = kernels_of("sm_80", *call_for("gru,1,3,8,40,forward"))
+    assert assemble(kernel, "sm_80")._replace(cubin=None) == MachineCode.of(kernel, kernel.report)
     clustered = kernel._replace(ptx=kernel.ptx.replace("%tid.x", "%cluster_ctarank"))
     assert assemble(clustered, "sm_120").registers > 0
     with pytest.raises(RuntimeError, match=r"requires \.target sm_90"):
