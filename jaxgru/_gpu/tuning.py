@@ -52,14 +52,15 @@ def _skipping(kernel: Kernel, problem: Problem, device: Device, backward: bool) 
     The longest row then sets the time, so the thinner tiles of a smaller batch can be faster. They are slower where
     there is no padding, which is not known yet. So a tile is judged with none, and with two thirds.
     """
+    if not problem.ragged or problem.steps <= 1:
+        return None
+    if problem.steps * _microseconds(kernel, problem, device, backward) < 200:
+        return None
     third = problem._replace(rows=-(-problem.rows // 3))
 
     def cost(kernel: Kernel) -> float:
         return _microseconds(kernel, problem, device, backward) * _microseconds(kernel, third, device, backward)
 
-    long = problem.steps > 1 and problem.steps * _microseconds(kernel, problem, device, backward) >= 200
-    if not (problem.ragged and long):
-        return None
     best = min(kernel, _for_sequence(third, device, backward), key=cost)
     return replace(best, skips=True) if isinstance(best, Persistent) else None
 
@@ -120,18 +121,28 @@ def _in_cluster(problem: Problem, device: Device, backward: bool) -> Persistent 
 
 def _thinnest_first(problem: Problem, backward: bool) -> Iterator[Persistent]:
     hidden, gates, wide_blocks = problem.hidden, problem.cell.recurrent_gates, -(-problem.hidden // 128)
-    by_warps = hidden <= 64 or (hidden <= 128 and gates <= 4 and not problem.exact)
-    for blocks, units in [(1, 64)] if hidden <= 64 else [(2, 64), (1, 128)] * by_warps:
-        for rows in (1, 2, 4):
-            yield Persistent(
-                "warp", blocks, units, units // 16, rows, 32 if backward or blocks == 1 else 24, stages=4 * blocks
-            )
-    shapes = [(2 * wide_blocks, 64)] * (not by_warps)
-    for blocks, units in shapes + [(wide_blocks, 128)] * (gates * wide_blocks <= 6 and 64 < hidden <= 256):
+
+    def between_warps(blocks: int, units: int) -> Iterator[Persistent]:
+        resident = 32 if backward or blocks == 1 else 24
+        return (Persistent("warp", blocks, units, units // 16, rows, resident, 4 * blocks) for rows in (1, 2, 4))
+
+    def between_blocks(blocks: int, units: int, heights: tuple[int, ...]) -> Iterator[Persistent]:
+        resident, stages = 36 if units == 64 and gates <= 3 else 32, 4 if hidden <= 256 else 3
+        return (Persistent("cluster", blocks, units, 8, rows, resident, stages) for rows in heights)
+
+    if hidden <= 64:
+        yield from between_warps(1, 64)
+        return
+    if hidden <= 128 and gates <= 4 and not problem.exact:
+        yield from between_warps(2, 64)
+        yield from between_warps(1, 128)
+        heights: tuple[int, ...] = (8,)
+    else:
         # A tile that is nearly full gains less from its idle warps than it pays for the branch around them.
-        for rows in (8,) if by_warps else (1, 2, 3, 4, 5, 8):
-            resident = 36 if units == 64 and gates <= 3 else 32
-            yield Persistent("cluster", blocks, units, 8, rows, resident, stages=4 if hidden <= 256 else 3)
+        heights = 1, 2, 3, 4, 5, 8
+        yield from between_blocks(2 * wide_blocks, 64, heights)
+    if hidden <= 256 and gates * wide_blocks <= 6:
+        yield from between_blocks(wide_blocks, 128, heights)
 
 
 def _through_global_memory(problem: Problem, device: Device, backward: bool) -> Iterator[Persistent]:
