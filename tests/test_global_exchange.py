@@ -102,5 +102,6 @@ def test_working_alone_gives_the_same_bits(force, monkeypatch):
 
 def test_repeats_give_the_same_bits(cell):
     problem = draw(cell, 9, 21, 8, 600)
-    checked(cell, problem)
-    assert_repeats(partial(solve, cell.layer, jax.device_put(problem), implementation="pallas"))
+    run = partial(solve, cell.layer, jax.device_put(problem), implementation="pallas")
+    assert_equal(run(), checked(cell, problem))
+    assert_repeats(run)
