@@ -24,9 +24,17 @@ if not hasattr(jax, "enable_x64"):
 # Before jax 0.12, the CPU has an older code generator that compiles three times as fast. Its long scans are very slow,
 # so it is not for the examples, nor for the GPU tests' oracle. Without optimisations it gets a rare program wrong, so
 # repeat a puzzling failure with `XLA_FLAGS=`, which takes the usual one.
-if "XLA_FLAGS" not in os.environ and find_spec("jax_plugins") is None:
-    with mock.patch.dict(os.environ, XLA_FLAGS="--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"):
+QUICK = "XLA_FLAGS" not in os.environ and (os.environ.get("JAX_PLATFORMS") == "cpu" or not find_spec("jax_plugins"))
+QUICK_FLAGS = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters --xla_cpu_parallel_codegen_split_count=1"
+if QUICK:
+    with mock.patch.dict(os.environ, XLA_FLAGS=QUICK_FLAGS):
         jnp.zeros(1)  # XLA reads its flags once.
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "emulator" in getattr(item, "fixturenames", ()):
+            item.add_marker("emulated")
 
 
 def pytest_collection_finish():
@@ -50,8 +58,9 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def _compile_quickly(request):
-    """Most CPU tests skip XLA's optimisations. Those of the arithmetic itself keep them."""
-    optimized = request.node.get_closest_marker("gpu") or request.path.stem in ("test_contract", "test_torch")
+    """Most CPU tests skip XLA's optimisations. With the usual code generator, those of the arithmetic keep them."""
+    arithmetic = request.path.stem in ("test_contract", "test_torch")
+    optimized = request.node.get_closest_marker("gpu") or (arithmetic and not QUICK)
     jax.config.update("jax_disable_most_optimizations", not optimized)
 
 
