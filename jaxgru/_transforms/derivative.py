@@ -55,11 +55,14 @@ def _pre_tangent(spec: Spec, weights: Weights, inputs: Inputs, residuals: Residu
 
 
 def _bias_tangent(cell: Cell, d: Weights, like: Array) -> Array:
-    def gates(bias: Array | None, count: int) -> Tiles:
-        return (jnp.zeros_like(like[0]),) * count if bias is None else split(bias, like.shape[-1])
+    """The biases are broadcast to the rows first, so that XLA sums and separates their gradients in one launch."""
 
-    bias = join(cell.merge(gates(d.b_ih, cell.input_gates), gates(d.b_hh, cell.recurrent_gates)))
-    return jnp.broadcast_to(bias, (like.shape[0], *bias.shape))
+    def gates(bias: Array | None, count: int) -> Tiles:
+        if bias is None:
+            return (jnp.zeros_like(like),) * count
+        return split(jnp.broadcast_to(bias, (like.shape[0], *bias.shape)), like.shape[-1])
+
+    return join(cell.merge(gates(d.b_ih, cell.input_gates), gates(d.b_hh, cell.recurrent_gates)))
 
 
 def _layer_jvp(
