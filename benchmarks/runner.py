@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from multiprocessing.connection import Connection
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from benchmarks import cudnn, exact, layers
 from benchmarks.contenders import Contender, contenders, work
 from benchmarks.problems import Data, Shape, draw
 from benchmarks.sections import Case, target
-from benchmarks.timing import Prepared, compile_call, median_ms
+from benchmarks.timing import SHORT_MS, TURNS, Prepared, compile_call, median_ms
 
 
 def _prepare_one(case: Case, contender: Contender, data: Data, wanted: list[Any]) -> Prepared:
@@ -86,13 +87,14 @@ def _prepare(case: Case, deadline: float = math.inf) -> dict[str, list[Prepared]
 
 
 def _time(case: Case, contenders: dict[str, list[Prepared]]) -> dict[str, Any]:
-    """The figures of each contender's fastest candidate."""
+    """The figures of each contender's fastest candidate. The host's speed drifts, so short calls take turns."""
     _say("timing", case)
-    figures = {}
-    for name, candidates in contenders.items():
-        with _sparing_the_rest(f"On {case.shape}, timing {name}"):
-            figures[name] = min(({"ms": p.time()} | p.figures for p in candidates), key=lambda found: found["ms"])
-    return figures
+    turns: dict[str, list[dict[str, Any]]] = {name: [] for name in contenders}
+    for turn, (name, candidates) in itertools.product(range(TURNS), contenders.items()):
+        if turn == 0 or (turns[name] and turns[name][0]["ms"] < SHORT_MS):
+            with _sparing_the_rest(f"On {case.shape}, timing {name}"):
+                turns[name].append(min(({"ms": p.time()} | p.figures for p in candidates), key=itemgetter("ms")))
+    return {name: sorted(found, key=itemgetter("ms"))[len(found) // 2] for name, found in turns.items() if found}
 
 
 def _work(cases: list[Case], queue: Any, parent: Connection, warm_up: bool, deadline: float) -> None:
@@ -104,6 +106,7 @@ def _work(cases: list[Case], queue: Any, parent: Connection, warm_up: bool, dead
     parent.recv()
     for index, ready in prepared.items():
         parent.send((index, _time(cases[index], ready)))
+        torch.cuda.empty_cache()  # Each graph has a pool of its own, and the next process may need that memory.
     parent.send(None)
     with suppress(EOFError):
         parent.recv()  # Freeing the GPU now would disturb the next process's timings.

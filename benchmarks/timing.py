@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 ROUNDS, ROUND_SECONDS, WARM_UP_SECONDS = 7, 0.015, 0.1
+TURNS, SHORT_MS = 3, 0.5  # Calls shorter than this are bound by the host, and are timed so many times.
 
 
 class Prepared(NamedTuple):

@@ -11,6 +11,7 @@ from benchmarks import runner, tables
 from benchmarks.__main__ import plan
 from benchmarks.problems import Layer, Shape
 from benchmarks.sections import CONTENDERS, PEERS, Case
+from benchmarks.timing import Prepared
 
 RAGGED = Layer("ragged", 3, layers=2, bidirectional=True, ragged=True, batch_first=True)
 
@@ -45,6 +46,17 @@ def test_a_target_holds_for_its_contender_alone_and_a_failure_spares_the_rest(mo
     found = runner._prepare(Case(Shape("gru", 1, 1, 1), ("jaxgru@sm_89", "xla", "jaxgru")))
     assert found == {"jaxgru@sm_89": "sm_89", "jaxgru": ""}
     assert "xla failed" in capsys.readouterr().err
+
+
+def test_short_calls_take_turns_and_give_their_median():
+    order, times = [], {"short": [0.1, 0.4, 0.2], "also short": [0.3, 0.3, 0.9], "long": [2.0]}
+
+    def contender(name):
+        return [Prepared(lambda: order.append(name) or times[name].pop(0), {})]
+
+    found = runner._time(Case(Shape("gru", 1, 1, 1)), {name: contender(name) for name in times})
+    assert found == {"short": {"ms": 0.2}, "also short": {"ms": 0.3}, "long": {"ms": 2.0}}
+    assert order == [*times, *["short", "also short"] * 2]
 
 
 def planned(sections, contenders="", also=""):
