@@ -7,7 +7,7 @@ import pytest
 
 from jaxgru import _compat, _devices, _dispatch
 from jaxgru._gpu import tuning
-from jaxgru._transforms import float16, lowering, primitive
+from jaxgru._transforms import lowering, matmul_primitive, primitive
 from jaxgru._xla import scans
 from tests.problems import GRU, LSTM
 
@@ -85,6 +85,7 @@ def launches(hopper, monkeypatch):
     kernels = SimpleNamespace(**{name: partial(kernel, name) for name in ("forward", "forward_saving", "backward")})
     monkeypatch.setitem(sys.modules, "jaxgru._gpu.kernels", kernels)
     monkeypatch.setattr(lowering, "KERNEL_PLATFORM", "cpu")
+    monkeypatch.setattr(tuning, "tf32_pays", lambda _: False)  # Those kernels have no stand-in.
     jax.clear_caches()
     yield seen
     jax.clear_caches()
@@ -104,9 +105,9 @@ def emulator(hopper, monkeypatch):
         monkeypatch.setattr(each.primitive, "impl", partial(run, each.name))
 
     def matmuls(*operands, call):
-        return (float16.in_float16(call, operands) or partial(float16._plain, call))(*operands)
+        return (matmul_primitive.with_kernels(call, operands) or partial(matmul_primitive._plain, call))(*operands)
 
-    monkeypatch.setattr(float16.matmuls_p, "impl", matmuls)
+    monkeypatch.setattr(matmul_primitive.matmuls_p, "impl", matmuls)
     return Emulator().install(monkeypatch)
 
 

@@ -86,6 +86,9 @@ class Emulator:
     def zeros(self, n):
         return jnp.zeros((self._threads, n), jnp.float32)
 
+    def transpose(self, vectors):
+        return list(np.stack(vectors).swapaxes(0, 2))
+
     def keep_first(self, x, count):
         return jnp.where(np.arange(x.shape[1]) < self._each(count), x, 0)
 
@@ -237,4 +240,5 @@ class Emulator:
         return self._mma(sums, w.reshape(-1, 8, 4, 4 * len(weights), 2), operand)
 
     def mma_tf32(self, sums, weights, operand):
-        return self._mma(sums, np.stack(weights, 1).reshape(-1, 8, 4, 4, 4), operand)
+        weights, operand = ((np.array(x).view(np.int32) & -(2**13)).view(np.float32) for x in (weights, operand))
+        return self._mma(sums, weights.swapaxes(0, 1).reshape(-1, 8, 4, 4, 4), operand)

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 from jaxgru._gpu import tuning
 from jaxgru._gpu.configs import PerStep
-from jaxgru._transforms import float16
+from jaxgru._transforms import matmul_primitive
 from tests import peephole
 from tests.problems import GRU, LSTM, Problem, assert_close, draw, in_float64, pull_back, solve, stack
 from tests.test_derivatives import grad_of_grad, jvp, transposed_pullback
@@ -165,7 +165,7 @@ def test_other_derivatives_take_the_plain_matmuls(narrowed, monkeypatch, derivat
 
         return derivative(loss, problem[:3], along)
 
-    monkeypatch.setattr(float16, "_plain", plain := mock.Mock(wraps=float16._plain))
+    monkeypatch.setattr(matmul_primitive, "_plain", plain := mock.Mock(wraps=matmul_primitive._plain))
     check(run, draw(GRU), draw(GRU, seed=1)[:3], limit=3e-5)
     assert {call.args[0].transposed for call in plain.mock_calls} == {False, derivative is grad_of_grad}
     assert not narrowed

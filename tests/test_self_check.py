@@ -156,7 +156,7 @@ def test_the_cases_reach_every_kind_of_kernel(hopper, architecture, cell):
     device, sizes = _devices.Device.typical(architecture), [2**n for n in range(2, 13)]
     many = [self_check.Case(cell, steps, rows, h, h) for steps in (1, 64, 512) for rows in sizes for h in sizes]
     assert kinds(self_check.cases(device, cell)) == kinds(many)
-    names = {"warp", "cluster", "global", "PerStep", "FusedStep", "LargeStep", "skipping", "narrowing"}
+    names = {"warp", "cluster", "global", "PerStep", "FusedStep", "LargeStep", "skipping", "narrowing", "matmuls"}
     assert {kind.split()[0] for kind in kinds(many)} == names
     checked = [kernel for case in self_check.cases(device, cell) if not case.exact for kernel in case.kernels(device)]
     between_blocks = {kernel.exchange for kernel in checked if getattr(kernel, "blocks", 1) > 1}

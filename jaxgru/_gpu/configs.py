@@ -11,6 +11,7 @@ from jax import ShapeDtypeStruct
 from jaxgru._cells.cell import Cell
 
 FRAGMENT = 16 * 16  # The weights of one `mma` instruction, which take four registers in each thread of a warp.
+TILE, TILE_DEPTH = 128, 16  # A block's outputs along each side of a TF32 matmul, and the depth of one of its steps.
 FLAG_SLOTS = 32  # A flag's copies in one step of a block: one for each row and warp that has the row.
 
 

@@ -80,7 +80,8 @@ class Case(NamedTuple):
                 found |= {f"{exchange} {direction}", *["skipping"] * kernel.skips}
             elif kernel is not None:
                 found.add(f"{type(kernel).__name__} {direction}")
-        return found | {"narrowing"} if found and tuning.float16_pays(self.problem) else found
+        around = {"narrowing": tuning.float16_pays, "matmuls": tuning.tf32_projection_pays}
+        return found | {kind for kind, pays in around.items() if found and pays(self.problem)}
 
 
 def failure(jax_device: jax.Device, device: Device) -> str | None:

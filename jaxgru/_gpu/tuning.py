@@ -9,11 +9,12 @@ import numpy as np
 from jaxgru._cells.cell import Cell
 from jaxgru._cells.problem import Problem
 from jaxgru._devices import Device
-from jaxgru._gpu.configs import FusedStep, Kernel, LargeStep, Persistent, PerStep, shared_bytes
+from jaxgru._gpu.configs import TILE, TILE_DEPTH, FusedStep, Kernel, LargeStep, Persistent, PerStep, shared_bytes
 
 MAX_HIDDEN = 4096  # One block of the per-step kernel holds a row.
 MAX_NARROWED = 16384  # One block of the narrowing kernel holds a row.
 MAX_NARROWED_BYTES = 2**30
+MAX_SHARE = 2**15  # Rows in one sum of a weight's gradient. The tensor cores round sums towards zero, which adds up.
 MAX_ROWS = 2**31 - 2**16  # Steps times batch rows. A row's index is 32 bits, with room for a ragged last tile.
 
 # How many clusters of each size run at once on 132 processors. A cluster cannot span two groups of processors.
@@ -206,6 +207,32 @@ def float16_pays(problem: Problem) -> bool:
     values = problem.sets * rows * problem.cell.preactivations * hidden
     large = rows >= 2048 and values * (problem.features + hidden) >= 2**32
     return float16_suits(problem) and large and rows % 8 == hidden % 8 == 0 and 2 * values <= MAX_NARROWED_BYTES
+
+
+def tf32_pays(problem: Problem) -> bool:
+    """Whether the gradients' matmuls are small, and fill the TF32 kernel's tiles. Projected inputs have no features."""
+    sizes = problem.features, problem.hidden
+    fills = all(-size % TILE <= TILE // 4 for size in sizes) and problem.hidden <= TILE and problem.features <= 2 * TILE
+    return problem.dtype == "float32" and not problem.exact and fills and problem.steps > 1
+
+
+def tf32_projection_pays(problem: Problem) -> bool:
+    """That kernel's projection saves only compile time, and on many rows XLA's is faster."""
+    return tf32_pays(problem) and problem.features > 0 and problem.sets * problem.rows * problem.steps <= 2**15
+
+
+def shares(tiles: int, depth: int, other_tiles: int, other_depth: int, processors: int) -> int:
+    """How many blocks share each of these deep `tiles`, in a launch that also has the others, with a block each."""
+
+    def steps(count: int) -> float:
+        """A processor that has a second block is slower at the first. Adding up the shares takes time too."""
+        blocks, deep, other = tiles * count, -(-depth // (count * TILE_DEPTH)), other_depth / TILE_DEPTH
+        slowed = 1.4 if blocks + other_tiles > processors else 1
+        longest = deep * max(slowed, -(-blocks // processors)), other * slowed * (other_tiles > 0)
+        return max(*longest, (blocks * deep + other_tiles * other) / processors) + 0.04 * blocks
+
+    fewest = -(-depth // MAX_SHARE)
+    return min(range(fewest, fewest + 30), key=steps)
 
 
 def transposing_pays(dtype: np.dtype, steps: int, features: int, hidden: int) -> bool:

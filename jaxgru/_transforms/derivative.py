@@ -30,7 +30,7 @@ from jaxgru._cells.problem import (
     split,
 )
 from jaxgru._gpu import tuning
-from jaxgru._transforms import float16, matmuls, primitive
+from jaxgru._transforms import matmul_primitive, matmuls, primitive
 
 _Tree = TypeVar("_Tree")
 
@@ -48,9 +48,10 @@ def layer(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:
 def _pre_tangent(spec: Spec, weights: Weights, inputs: Inputs, residuals: Residuals, d: MatmulSeed) -> Pre:
     xs, h, like = inputs.xs, residuals.entry[-1], residuals.pre
     given = Factors(weights.w_ih, None if d.w_ih is None else xs, h, spec.cell.valid(inputs.extras))
-    problem = spec.problem(xs.shape[0], xs.shape[1], xs.shape[2], h.shape[-1], xs.dtype)
-    narrow = spec.implementation == "pallas" and tuning.float16_suits(problem)
-    pre = (float16 if narrow and jax.tree.leaves((d.w_ih, d.w_hh)) else matmuls).pre_tangent(spec, given, d)
+    steps, rows, features = xs.shape
+    problem = spec.problem(steps, rows, 0 if weights.w_ih is None else features, h.shape[-1], xs.dtype)
+    own = spec.implementation == "pallas" and xs.size and (tuning.float16_suits(problem) or tuning.tf32_pays(problem))
+    pre = (matmul_primitive if own and jax.tree.leaves((d.w_ih, d.w_hh)) else matmuls).pre_tangent(spec, given, d)
     return jax.tree.map(lambda like, part: jnp.zeros_like(like) if part is None else part, like, pre)
 
 

@@ -1,5 +1,6 @@
 """The GPU instructions that the kernels use, as Pallas operations. Only those on clusters need more than sm_80."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,18 @@ def unpack(x: Array) -> list[Array]:
         [(x.dtype, 1)] * length(x),
         x,
     )
+
+
+def transpose(vectors: Sequence[Array]) -> list[Array]:
+    """In each thread, a square of 32-bit values."""
+    n = len(vectors)
+
+    def code(*regs: list[str]) -> str:
+        cells = list(itertools.product(range(n), repeat=2))
+        read = " ".join(f"mov.b32 x{n * i + j}, {regs[n + i][j]};" for i, j in cells)
+        return f".reg .b32 x<{n * n}>; {read} " + " ".join(f"mov.b32 {regs[j][i]}, x{n * i + j};" for i, j in cells)
+
+    return asm(code, [(vectors[0].dtype, n)] * n, *vectors, pure=True)
 
 
 def keep_first(x: Array, count: Array) -> Array:

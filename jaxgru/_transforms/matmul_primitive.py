@@ -1,7 +1,7 @@
-"""`matmuls.pre_tangent` as a primitive, so that its transpose can run in scaled float16.
+"""`matmuls.pre_tangent` as a primitive, so that its transpose can run in `jaxgru._gpu.matmuls`.
 
-The scales depend on the cotangent, which no linear operation of JAX's own allows. Every rule here is that of the plain
-matmuls, but for the lowering of the transpose for one GPU.
+That takes kernels, and scales that depend on the cotangent, which no linear operation of JAX's own allows. Every rule
+here is that of the plain matmuls, but for the lowering of the transpose for one GPU.
 """
 
 import importlib
@@ -112,16 +112,18 @@ def _weight_axes(call: MatmulCall) -> list[int] | None:
     return weights[0] if regular else None
 
 
-def in_float16(call: MatmulCall, operands: Sequence[Aval]) -> Flat | None:
-    """The call as a function that runs in float16, if it is the transpose and that pays."""
+def with_kernels(call: MatmulCall, operands: Sequence[Aval]) -> Flat | None:
+    """The call as a function that runs in `jaxgru._gpu.matmuls`, if it is the transpose and that pays."""
     if not call.transposed or (own := _weight_axes(call)) is None:
         return None
     sizes, (given, _) = call.sizes(operands), call.tree.unflatten(operands)
+    if any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes):
+        return None
     order, sets = own + [a for a in range(len(sizes)) if a not in own], math.prod(sizes[a] for a in own)
     (steps, inner, hidden), outer = given.h.shape[-3:], math.prod(sizes[a] for a in order[len(own) :])
     features = 0 if given.w_ih is None else given.w_ih.shape[-2]
-    problem = call.spec.problem(steps, outer * inner, features, hidden, given.h.dtype)
-    if not tuning.float16_pays(problem._replace(sets=sets)):
+    problem = call.spec.problem(steps, outer * inner, features, hidden, given.h.dtype)._replace(sets=sets)
+    if not tuning.float16_pays(problem) and not tuning.tf32_pays(problem):
         return None
 
     indices, _ = call.tree.unflatten(range(len(operands)))
@@ -142,14 +144,14 @@ def in_float16(call: MatmulCall, operands: Sequence[Aval]) -> Flat | None:
         gradients = importlib.import_module("jaxgru._gpu.matmuls").gradients
         wanted = call.result_tree.unflatten(call.results)
         folded = call.tree.unflatten(fold(*each) for each in enumerate(operands))
-        return list(map(unfold, jax.tree.leaves(gradients(call.spec, wanted, *folded)), call.results))
+        return list(map(unfold, jax.tree.leaves(gradients(call.spec, problem, wanted, *folded)), call.results))
 
     return run
 
 
 def _lower(platform: str | None, ctx: sharding.Context, *args: Any, call: MatmulCall) -> Any:
     one_gpu = platform == lowering.KERNEL_PLATFORM and not sharding.spans_devices(ctx)
-    if one_gpu and (run := in_float16(call, ctx.avals_in)):
+    if one_gpu and (run := with_kernels(call, ctx.avals_in)):
         with jax.check_tracer_leaks(False):  # Pallas' own jaxprs hold tracers.
             return mlir.lower_fun(run)(sharding.unvarying(ctx), *args)
     with jax.sharding.use_abstract_mesh(ctx.avals_out[0].sharding.mesh):

@@ -1,0 +1,111 @@
+"""A narrow float32 layer's projection in one launch, and its three gradients in another.
+
+XLA takes six launches for these gradients, computes columns of a GRU's that nobody wants, and spends most of a layer's
+compile time on tuning them. The weights' gradients are small and very deep, so each block takes a share of the rows,
+and XLA adds up the shares.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from jaxgru._cells.cell import Cell
+from jaxgru._cells.problem import Factors, MatmulSeed, Pre
+from jaxgru._gpu import tuning
+from jaxgru._gpu.configs import TILE, TILE_DEPTH
+from jaxgru._gpu.lib import threads, tiles
+from jaxgru._gpu.lib.memory import divide, launch
+from jaxgru._gpu.lib.tiles import Window
+
+
+def _count(size: int, each: int = TILE) -> int:
+    return -(-size // each)
+
+
+def _pick(index: Array, values: tuple[int, ...]) -> Array:
+    """`values[index]`, in a kernel."""
+    picked = jnp.int32(values[0])
+    for i, (before, value) in enumerate(itertools.pairwise(values), 1):
+        picked = picked if value == before else jnp.where(index >= i, jnp.int32(value), picked)
+    return picked
+
+
+def _launch(kernel: Callable[..., None], name: str, blocks: int, inputs: object, outputs: object) -> Any:
+    return launch(kernel, inputs, None, outputs, tiles.RING, name=name, clusters=blocks, blocks=1, warps=tiles.WARPS)[1]
+
+
+def _times_weights(
+    thread: threads.Thread, ring: jax.Ref, block: Array, sets: int, refs: tuple[jax.Ref, ...], transposed: bool
+) -> None:
+    """A tile of `x @ w`, or of `x @ w.T`."""
+    x, w, result = refs
+    rows, height, width = x.shape[0] // sets, w.shape[0] // sets, result.shape[1]
+    block, column = divide(block, _count(width))
+    weight_set, row = divide(block, _count(rows))
+    top, left, zero = row * TILE, column * TILE, jnp.int32(0)
+    own = Window([x], weight_set * rows + top, zero, rows - top)
+    skipped, first = (left, zero) if transposed else (zero, left)
+    weights = Window([w], weight_set * height + skipped, first, height - skipped, deep=not transposed)
+    sums = tiles.multiply(thread, ring, own, weights, _count(x.shape[1], TILE_DEPTH))
+    tiles.store(thread, sums, own._replace(refs=[result], column=left), width - left, width)
+
+
+def project(cell: Cell, xs: Array, w_ih: Array) -> Array:
+    (sets, rows, _), width = xs.shape, w_ih.shape[-1]
+
+    def kernel(thread: threads.Thread, given: Any, _: None, result: jax.Ref, ring: jax.Ref) -> None:
+        _times_weights(thread, ring, thread.cluster, sets, (*given, result), transposed=False)
+
+    name, blocks = f"jaxgru_{cell.name.lower()}_projection", sets * _count(rows) * _count(width)
+    return _launch(kernel, name, blocks, (xs, w_ih), ShapeDtypeStruct((sets, rows, width), jnp.float32))
+
+
+def gradients(cell: Cell, wanted: MatmulSeed, given: Factors, dpre: Pre, processors: int) -> MatmulSeed:
+    """The first blocks take the weights' gradients, and the rest that of the inputs."""
+    (sets, rows, hidden), width = given.h.shape, dpre.gates.shape[-1]
+    operands = None if wanted.w_ih is None else given.xs, None if wanted.w_hh is None else given.h
+    heights, summed = tuple(0 if x is None else x.shape[-1] for x in operands), cell.summed * hidden
+    # An operand, a part of `dpre`, how many of that part's columns count, and where they lie in the gradient.
+    products = (0, 0, width, 0), (1, 0, summed, 0), (1, 1, cell.recurrent_apart * hidden, summed)
+    corners = [
+        (operand, part, top, left, columns - left, offset + left)
+        for operand, part, columns, offset in products
+        for top, left in itertools.product(range(0, heights[operand], TILE), range(0, columns, TILE))
+    ]
+    w_ih = None if wanted.xs is None else given.w_ih
+    other_blocks = 0 if w_ih is None else sets * _count(rows) * _count(w_ih.shape[-2])
+    shares = tuning.shares(sets * len(corners), rows, other_blocks, width, processors)
+    deep_blocks, steps = sets * shares * len(corners), _count(rows, shares * TILE_DEPTH)
+
+    def kernel(thread: threads.Thread, refs: Any, _: None, written: Any, ring: jax.Ref) -> None:
+        (operand_refs, dpre_refs, w_ref), (dxs_ref, share_refs) = refs, written
+
+        def of_weights() -> None:
+            index, tile = divide(thread.cluster, len(corners))
+            operand, part, top, left, columns, offset = map(partial(_pick, tile), zip(*corners, strict=True))
+            (weight_set, share), height = divide(index, shares), _pick(operand, heights)
+            first = share * (steps * TILE_DEPTH)
+            x = Window(operand_refs, weight_set * rows + first, top, rows - first, operand, deep=True)
+            sums = tiles.multiply(thread, ring, x, x._replace(refs=dpre_refs, column=left, which=part), steps)
+            target = Window(share_refs, index * height + top, offset, height - top, operand)
+            tiles.store(thread, sums, target, columns, hidden)
+
+        def of_inputs() -> None:
+            arrays = dpre_refs.gates, w_ref, dxs_ref
+            _times_weights(thread, ring, thread.cluster - deep_blocks, sets, arrays, transposed=True)
+
+        threads.when(thread.cluster < deep_blocks if other_blocks else None, of_weights)
+        if other_blocks:
+            threads.when(thread.cluster >= deep_blocks, of_inputs)
+
+    dxs = None if w_ih is None else ShapeDtypeStruct((sets, rows, w_ih.shape[-2]), jnp.float32)
+    shapes = jax.tree.map(lambda w: ShapeDtypeStruct((sets, shares, *w.shape), w.dtype), (wanted.w_ih, wanted.w_hh))
+    name = f"jaxgru_{cell.name.lower()}_gradients"
+    dxs, terms = _launch(kernel, name, deep_blocks + other_blocks, (operands, dpre, w_ih), (dxs, shapes))
+    projected = wanted.xs is not None and w_ih is None
+    return MatmulSeed(dpre.gates if projected else dxs, *jax.tree.map(lambda x: x.sum(1), terms))

@@ -1,0 +1,153 @@
+"""A narrow layer's projection and gradients in the TF32 kernels. `test_float16_matmuls` has the transforms' rules."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+from jaxgru._cells import equations
+from jaxgru._cells.masking import MaskedCell
+from jaxgru._cells.problem import Factors, MatmulSeed, Pre
+from jaxgru._gpu import tuning
+from tests import peephole
+from tests.problems import GRU, LSTM, assert_close, assert_repeats, draw, in_float64, pull_back, solve, stack, tolerance
+from tests.test_layouts import batch_first
+from tests.test_lowering import lowered
+from tests.test_sharding import RESULT_SPECS, SPECS, mesh_of, place
+
+pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+
+ONE_MATMUL = 4e-4  # Operands that were cut off, and not rounded, would be off by 7e-4.
+
+
+@pytest.fixture(params=[pytest.param(marker, marks=getattr(pytest.mark, marker)) for marker in ("emulated", "gpu")])
+def tf32(request):
+    from jaxgru._gpu.matmuls import tf32
+
+    if request.param == "emulated":
+        request.getfixturevalue("emulator")
+    with jax.disable_jit(request.param == "emulated"):
+        yield tf32
+
+
+def own_kernels(text):
+    return [name for name in ("projection", "gradients") if f"_{name}_mosaic_gpu" in text]
+
+
+@pytest.mark.parametrize(
+    ("name", "sets", "rows", "features", "hidden", "wanted", "shares"),
+    [
+        ("GRU", 2, 133, 131, 45, "xs w_ih w_hh", 3),
+        ("LSTM", 1, 7, 6, 34, "xs w_hh", 2),
+        ("GRU", 1, 70, 8, 132, "w_ih", 1),
+        ("GRU", 2, 20, 0, 12, "xs w_hh", 1),
+    ],
+    ids=["ragged", "an empty share", "one weight", "projected"],
+)
+def test_against_numpy(tf32, monkeypatch, name, sets, rows, features, hidden, wanted, shares):
+    """The first set of weights has a NaN in its last row, which must reach nothing that it is no term of."""
+    monkeypatch.setattr(tuning, "shares", lambda *_: shares)
+    cell, normal = MaskedCell(getattr(equations, name)), np.random.default_rng(0).standard_normal
+    width = cell.input_gates * hidden
+    xs, h, gates, apart = (normal((sets, rows, n), np.float32) for n in (features, hidden, width, hidden))
+    w_ih, gates[0, -1, -1] = normal((sets, features, width), np.float32), np.nan
+    dgh = np.concatenate([gates[..., : 2 * hidden], apart], -1) if name == "GRU" else gates
+    exact = MatmulSeed(gates @ w_ih.mT if features else gates, xs.mT @ gates, h.mT @ dgh)
+    exact = MatmulSeed(*(x if field in wanted.split() else None for field, x in exact._asdict().items()))
+    given, dpre = Factors(w_ih if features else None, xs, h, None), Pre(gates, apart if name == "GRU" else None)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), exact)
+    got = tf32.gradients(cell, shapes, *jax.device_put((given, dpre)), processors=132)
+    for a, b in zip(*map(jax.tree.leaves, (got, exact)), strict=True):
+        np.testing.assert_array_equal(np.isnan(a), np.isnan(b))
+    assert_close(*jax.tree.map(np.nan_to_num, (got, exact)), ONE_MATMUL)
+    if features:
+        assert_close(tf32.project(cell, *jax.device_put((xs, w_ih))), xs @ w_ih, ONE_MATMUL)
+
+
+def test_a_layer_in_the_emulator(emulator):
+    problem = draw(GRU, 2, 3, 97, 98)
+    with jax.disable_jit():
+        got = pull_back(GRU.layer, problem)
+    assert emulator.launched == ["projection", "forward", "backward", "gradients"]
+    assert_close(got, in_float64(partial(solve, GRU.layer), problem), tolerance("pallas"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "taken"),
+    [
+        ((3, 2, 256, 96), {}, ["projection", "gradients"]),
+        ((64, 1024, 128, 128), {}, ["gradients"]),
+        ((3, 2, 128, 128), {"precision": "highest"}, []),
+        ((3, 2, 8, 128), {}, []),
+        ((3, 2, 0, 128), {}, []),
+        ((3, 2, 128, 64), {}, []),
+    ],
+    ids=["full tiles", "many rows", "exact", "few features", "no features", "few units"],
+)
+def test_which_calls_take_them(hopper, shape, options, taken):
+    params, xs = draw(GRU, 1, 1, *shape[2:]).params, jax.ShapeDtypeStruct(shape[:3], jnp.float32)
+    gradient = jax.grad(lambda params, xs: GRU.layer(params, None, xs, **options)[1].sum())
+    assert own_kernels(lowered(gradient, params, xs)) == taken
+
+
+@pytest.mark.parametrize("how", ["shard_map", "explicit"])
+def test_they_lower_on_a_mesh_in_strict_modes(hopper, how):
+    mesh = mesh_of(jax.devices("cpu"), AxisType.Auto if how == "shard_map" else AxisType.Explicit)
+    problem, run = place(draw(GRU, 3, 8, 100, 100), SPECS, mesh), partial(pull_back, GRU.layer)
+    if how == "shard_map":
+        run = jax.shard_map(run, mesh=mesh, in_specs=(SPECS,), out_specs=RESULT_SPECS)
+    strict = jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise")
+    with jax.enable_x64(True), strict[0], strict[1], jax.checking_leaks():
+        assert own_kernels(lowered(run, problem)) == ["projection", "gradients"]
+
+
+@pytest.mark.parametrize("size", ["0", "n"])
+def test_an_empty_or_symbolic_axis_of_vmap_takes_the_plain_matmuls(hopper, size):
+    shape = jax.export.symbolic_shape(size)
+    problems = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*shape, *x.shape), x.dtype), draw(GRU, 3, 2, 128, 128))
+    run = jax.jit(jax.vmap(partial(pull_back, GRU.layer)))
+    assert not own_kernels(jax.export.export(run, platforms=["cuda"])(problems).mlir_module())
+
+
+def test_no_sum_is_so_long_that_its_rounding_adds_up():
+    assert 2**24 / tuning.shares(6, 2**24, 2**17, 384, 132) <= tuning.MAX_SHARE
+
+
+def check(function, *args, taken=("projection", "gradients")):
+    program = jax.jit(partial(function, implementation="pallas")).lower(*args)
+    assert own_kernels(program.as_text()) == list(taken)
+    run = partial(program.compile(), *jax.device_put(args))
+    assert_close(run(), in_float64(function, *args), tolerance("pallas"))
+    assert_repeats(run)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("cell", "shape"), [(GRU, (37, 61, 227, 99)), (LSTM, (40, 130, 128, 128))], ids=["gru", "lstm"]
+)
+def test_on_a_card(cell, shape):
+    check(partial(pull_back, cell.layer), draw(cell, *shape))
+
+
+@pytest.mark.gpu
+def test_projected_inputs_on_a_card():
+    check(partial(pull_back, GRU.layer), draw(GRU, 9, 5, 300, 100).without("w_ih"), taken=["gradients"])
+
+
+@pytest.mark.gpu
+def test_seeds_of_batch_first_rows_on_a_card():
+    def run(problems, **options):
+        return jax.vmap(partial(pull_back, LSTM.layer, time_major=False, **options))(problems)
+
+    check(run, stack([batch_first(draw(LSTM, 9, 6, 100, 126, seed=seed), (2, 3)) for seed in range(3)]))
+
+
+@pytest.mark.gpu
+def test_a_derived_cell_on_a_card(monkeypatch):
+    monkeypatch.setattr(tuning, "tf32_pays", lambda _: True)
+    problem, run = peephole.draw(4, 11, 42), jax.jit(partial(peephole.pull_back, implementation="pallas"))
+    assert own_kernels(run.lower(problem).as_text()) == ["projection", "gradients"]
+    assert_close(run(problem), peephole.expected(problem), tolerance("pallas"))
