@@ -94,6 +94,7 @@ def variant_jobs(architectures):
                 yield Job(name, _text("derived", *case.sizes))
             if name in ("sm_89", "sm_90") and case.steps > 1 and not case.exact:
                 yield Job(name, _text("gru", 2048, case.rows, 8, case.hidden, "lengths"), skips=True)
+        yield Job(name, _text("lstm", 256, 160, 100, 100, "lengths"))  # The TF32 matmuls leave out the padding.
     for hidden in range(512, tuning.MAX_HIDDEN + 1, 512):  # The per-step kernel has more warps for wider states.
         yield Job(architectures[0], _text("lstm", 3, 8192, 7, hidden, "lengths", "initial"))
 

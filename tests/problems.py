@@ -39,6 +39,13 @@ class Problem(NamedTuple):
         params = self.params._replace(**{f: None for f in fields if f in self.params._fields})
         return self._replace(params=params, **{f: None for f in fields if f in self._fields})
 
+    def nan_padded(self):
+        """Each implementation and each kernel has to keep the padding out by itself."""
+        if self.lengths is None:
+            return self
+        padding = np.arange(len(self.xs))[:, None] >= self.lengths
+        return self._replace(xs=np.where(padding[..., None], np.nan, self.xs).astype(self.xs.dtype))
+
 
 def draw(cell, steps=6, rows=4, features=3, hidden=5, *, dtype=np.float32, seed=0, reset_rate=0.25):
     """NumPy arrays. The first row has every step, and the lengths of the others vary."""

@@ -65,7 +65,10 @@ def check(derivative, cell, layer, fast, absent=(), **options):
 
         return derivative(loss, problem[:3], along)
 
-    run, args = jax.jit(run, static_argnames="implementation"), (draw(cell).without(*absent), draw(cell, seed=1)[:3])
+    run, args = (
+        jax.jit(run, static_argnames="implementation"),
+        (draw(cell).without(*absent).nan_padded(), draw(cell, seed=1)[:3]),
+    )
     got, wanted = run(*args, implementation=fast), in_float64(run, *args)
     # As one vector, since a lone scalar may be near zero. Each further order passes through the rounding again.
     flat = [jnp.concatenate([jnp.ravel(x) for x in jax.tree.leaves(tree)]) for tree in (got, wanted)]

@@ -34,7 +34,7 @@ def kinds(emulator):
     ids=["warps", "warps, one block", "cluster", "one block", "fused step", "per step", "bfloat16", "global", "tall"],
 )
 def test_kernels(emulator, force, cell, shape, dtype, kernel, launched):
-    problem = draw(cell, *shape, dtype=dtype)
+    problem = draw(cell, *shape, dtype=dtype).nan_padded()
     force(kernel)
     with jax.disable_jit():
         got = pull_back(cell.layer, problem, implementation="pallas", reverse=True)
@@ -73,11 +73,11 @@ def test_a_block_that_gives_up_on_its_group_gets_the_same_bits_alone(emulator, f
 
 def test_the_large_step(emulator, force):
     force(LargeStep())
-    params, carry, xs, reset, *_ = draw(GRU, 1, 11, 70, 13)
+    problem = draw(GRU, 1, 11, 70, 13)
     with jax.disable_jit():
-        got = GRU.layer(params, carry, xs, reset, implementation="pallas")
+        got = GRU.layer(*problem.nan_padded()[:4], lengths=problem.lengths, implementation="pallas")
     assert kinds(emulator) == ["large_step"]
-    assert_close(got, oracle.run(params, carry, xs, reset), tolerance("pallas"))
+    assert_close(got, oracle.run(*problem[:4], lengths=problem.lengths), tolerance("pallas"))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from tests.problems import GRU, LSTM, Problem, assert_close, draw, in_float64, p
 from tests.test_derivatives import grad_of_grad, jvp, transposed_pullback
 from tests.test_layouts import batch_first
 from tests.test_sharding import RESULT_SPECS, SPECS, mesh_of, place
+from tests.test_skip_padding import ONE_BLOCK
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
 
@@ -62,7 +63,7 @@ def check(function, *args, limit=TF32):
 
 def far_apart(cell, *shape):
     """Features from 1e-12 to 1e12 with weights to match, and rows whose cotangents are as far apart."""
-    problem = draw(cell, *shape).without("c0", "h0")
+    problem = draw(cell, *shape).without("c0", "h0").nan_padded()
     features, rows = (np.logspace(-12, 12, n, dtype=np.float32) for n in problem.xs.shape[:0:-1])
     params = problem.params._replace(w_ih=problem.params.w_ih / features[:, None])
     cotangents = jax.tree.map(lambda d: d * rows[:, None], problem.cotangents)
@@ -82,7 +83,7 @@ def check_range(run, cell, *shape):
     assert_close(evened(*got), evened(*in_float64(partial(solve, cell.layer), problem)), TF32)
 
 
-@pytest.mark.parametrize(("cell", "kernel"), [(GRU, None), (LSTM, PerStep())], ids=["gru", "lstm"])
+@pytest.mark.parametrize(("cell", "kernel"), [(GRU, ONE_BLOCK), (LSTM, PerStep())], ids=["gru", "lstm"])
 def test_emulated(emulator, force, at_any_size, cell, kernel):
     force(kernel)
     with jax.disable_jit():
@@ -188,14 +189,16 @@ def test_on_a_mesh(narrowed, how):
 @pytest.mark.parametrize(
     ("shape", "options", "taken"),
     [
-        ((64, 128, 256, 256), {}, True),
-        ((64, 128, 256, 256), {"precision": "highest"}, False),
-        ((64, 32, 256, 256), {}, False),
-        ((65, 129, 256, 256), {}, False),
-        ((64, 4096, 128, 128), {}, False),
-        ((1024, 1024, 256, 256), {}, False),
+        ((64, 128, 264, 256), {}, True),
+        ((64, 128, 264, 256), {"precision": "highest"}, False),
+        ((64, 32, 264, 256), {}, False),
+        ((65, 129, 264, 256), {}, False),
+        ((64, 128, 256, 256), {}, False),
+        ((128, 256, 512, 512), {}, False),
+        ((128, 256, 520, 520), {}, True),
+        ((1024, 256, 520, 520), {}, False),
     ],
-    ids=["large", "exact", "few rows", "odd", "narrow", "too much memory"],
+    ids=["large", "exact", "few rows", "odd", "narrow", "much memory", "wide", "wide, and much memory"],
 )
 def test_which_calls_take_float16(narrowings, shape, options, taken):
     params, xs = draw(GRU, 1, 1, *shape[2:]).params, jax.ShapeDtypeStruct(shape[:3], jnp.float32)

@@ -26,6 +26,7 @@ def name(value):
 
 
 def check(cell, problem, implementation="pallas", **options):
+    problem = problem.nan_padded()
     lowered = solve.lower(cell.layer, problem, implementation=implementation, **options)
     assert ("@mosaic_gpu" in lowered.as_text()) == (implementation != "xla")
     got = solve(cell.layer, problem, implementation=implementation, **options)

@@ -56,6 +56,25 @@ def test_remat_saves_memory_on_a_long_sequence():
     assert mebibytes(gradient, params, xs, remat=True) < 0.6 * mebibytes(gradient, params, xs, remat=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "ragged", "most"),
+    [((100, 1200, 128, 128), False, 4.7), ((300, 400, 256, 256), True, 4.5), ((30, 640, 1024, 1024), False, 6.8)],
+    ids=["many rows", "packed", "per step, in float16"],
+)
+def test_the_gradient_of_the_inputs_takes_a_residuals_place(shape, ragged, most):
+    """`most` counts temporary arrays of T × B × H. A GRU saves five, and their copy in float16 is as large as two."""
+    params, xs = draw(GRU, 1, 1, *shape[2:]).params, jax.ShapeDtypeStruct(shape[:3], "float32")
+
+    def train(params, xs, lengths, dys):
+        ys, pullback = jax.vjp(lambda params, xs: GRU.layer(params, None, xs, lengths=lengths)[1], params, xs)
+        return ys, pullback(dys)
+
+    lengths = jax.ShapeDtypeStruct(shape[1:2], "int32") if ragged else None
+    analysis = jax.jit(train).lower(params, xs, lengths, xs).compile().memory_analysis()
+    assert analysis.temp_size_in_bytes < most * 4 * xs.size
+
+
 @pytest.mark.parametrize(("jacobian", "cell"), [(jax.jacrev, GRU), (jax.jacfwd, LSTM)], ids=["jacrev", "jacfwd"])
 def test_a_jacobian_of_the_last_state_by_the_first(anywhere, jacobian, cell):
     def run(params, carry, xs, **options):

@@ -18,7 +18,7 @@ GLOBAL = Persistent("global", 2, 64, 8, 8, 8, 3, skips=True)
 
 
 def ragged(cell, lengths, hidden, steps=6, **options):
-    return draw(cell, steps, len(lengths), 3, hidden, **options)._replace(lengths=np.int32(lengths))
+    return draw(cell, steps, len(lengths), 3, hidden, **options)._replace(lengths=np.int32(lengths)).nan_padded()
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_only_long_ragged_calls_skip(hopper, steps, has_lengths, skips):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(("rows", "hidden"), [(37, 38), (37, 100), (300, 200), (37, 600)])
 def test_on_a_card(cell, rows, hidden, dtype):
-    problem = draw(cell, 500, rows, 3, hidden, dtype=dtype)
+    problem = draw(cell, 500, rows, 3, hidden, dtype=dtype).nan_padded()
     assert "skipping padding" in jaxgru.explain(problem.params, problem.xs, lengths=problem.lengths).reason
     run = partial(solve, cell.layer, problem, reverse=cell is LSTM)
     got = run(implementation="pallas")

@@ -12,6 +12,7 @@ from jaxgru._cells import equations
 from jaxgru._cells.masking import MaskedCell
 from jaxgru._cells.problem import Factors, MatmulSeed, Pre
 from jaxgru._gpu import tuning
+from jaxgru._gpu.configs import Persistent
 from tests import peephole
 from tests.problems import GRU, LSTM, assert_close, assert_repeats, draw, in_float64, pull_back, solve, stack, tolerance
 from tests.test_layouts import batch_first
@@ -34,7 +35,7 @@ def tf32(request):
 
 
 def own_kernels(text):
-    return [name for name in ("projection", "gradients") if f"_{name}_mosaic_gpu" in text]
+    return [name for name in ("projection", "gradients", "input_gradient") if f"_{name}_mosaic_gpu" in text]
 
 
 @pytest.mark.parametrize(
@@ -67,29 +68,77 @@ def test_against_numpy(tf32, monkeypatch, name, sets, rows, features, hidden, wa
         assert_close(tf32.project(cell, *jax.device_put((xs, w_ih))), xs @ w_ih, ONE_MATMUL)
 
 
+@pytest.mark.parametrize("one_launch", [True, False], ids=["one launch", "two"])
+def test_packed_rows_against_numpy(tf32, monkeypatch, one_launch):
+    """The sets have no valid row, a few, and all. The padding holds NaN in every operand."""
+    monkeypatch.setattr(tuning, "shares", lambda *_: 2)
+    rng, cell, rows, features, hidden = np.random.default_rng(0), MaskedCell(equations.GRU), 133, 6, 5
+    valid = rng.random((3, rows, 1)) < np.reshape([0, 0.3, 1], (3, 1, 1))
+    arrays = [valid * rng.standard_normal((3, rows, n), np.float32) for n in (features, hidden, 3 * hidden, hidden)]
+    (xs, h, gates, apart), w_ih = arrays, rng.standard_normal((3, features, 3 * hidden), np.float32)
+    exact = MatmulSeed(gates @ w_ih.mT, xs.mT @ gates, h.mT @ np.concatenate([gates[..., : 2 * hidden], apart], -1))
+    shapes, projected = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), exact), xs @ w_ih
+    xs, h, gates, apart, w_ih = *(jnp.where(valid, x, np.nan) for x in arrays), jnp.asarray(w_ih)
+    packing = tf32.Packing.of(jnp.asarray(valid))
+    got = tf32.gradients(cell, shapes, Factors(w_ih, xs, h, None), Pre(gates, apart), 132, one_launch, packing)
+    assert_close(got, exact, ONE_MATMUL)
+    assert not np.where(valid, 0, got.xs).any()
+    assert_close(np.where(valid, tf32.project(cell, xs, w_ih, packing), 0), projected, ONE_MATMUL)
+
+
 def test_a_layer_in_the_emulator(emulator):
-    problem = draw(GRU, 2, 3, 97, 98)
+    problem = draw(GRU, 2, 3, 97, 98).nan_padded()
     with jax.disable_jit():
         got = pull_back(GRU.layer, problem)
     assert emulator.launched == ["projection", "forward", "backward", "gradients"]
     assert_close(got, in_float64(partial(solve, GRU.layer), problem), tolerance("pallas"))
 
 
+def test_a_packed_layer_in_the_emulator(emulator, force, monkeypatch):
+    """The projection leaves a tile of rows unwritten, which no residual may show."""
+    force(Persistent("warp", 1, 64, 4, 4, 32, 4, skips=True))
+    for rule in ("packing_suits", "packing_pays"):
+        monkeypatch.setattr(tuning, rule, lambda problem: problem.ragged)
+    problem = draw(GRU, 3, 44, 3, 5).nan_padded()
+    with jax.disable_jit():
+        outputs, pullback = jax.vjp(partial(GRU.layer, reset=problem.reset, lengths=problem.lengths), *problem[:3])
+        got = outputs, pullback(problem.cotangents)
+    assert emulator.launched == ["projection", "forward", "backward", "gradients"]
+    assert_close(got, in_float64(partial(solve, GRU.layer), problem), tolerance("pallas"))
+    (gates,) = (x for x in jax.tree.leaves(pullback) if x.shape == (3, 44, 15))
+    assert np.isfinite(gates).all()
+
+
 @pytest.mark.parametrize(
     ("shape", "options", "taken"),
     [
         ((3, 2, 256, 96), {}, ["projection", "gradients"]),
-        ((64, 1024, 128, 128), {}, ["gradients"]),
+        ((64, 1024, 128, 128), {}, ["gradients", "input_gradient"]),
+        ((64, 256, 40, 256), {"lengths": np.arange(256) // 4}, ["gradients"]),
+        ((256, 256, 40, 256), {"lengths": np.arange(256)}, ["projection", "gradients", "input_gradient"]),
+        ((256, 256, 40, 256), {}, []),
+        ((8, 8, 40, 256), {"lengths": np.arange(8)}, []),
         ((3, 2, 128, 128), {"precision": "highest"}, []),
         ((3, 2, 8, 128), {}, []),
         ((3, 2, 0, 128), {}, []),
         ((3, 2, 128, 64), {}, []),
     ],
-    ids=["full tiles", "many rows", "exact", "few features", "no features", "few units"],
+    ids=[
+        "full tiles",
+        "many rows",
+        "no skipping",
+        "packed",
+        "no padding",
+        "little padding",
+        "exact",
+        "few features",
+        "no features",
+        "few units",
+    ],
 )
 def test_which_calls_take_them(hopper, shape, options, taken):
     params, xs = draw(GRU, 1, 1, *shape[2:]).params, jax.ShapeDtypeStruct(shape[:3], jnp.float32)
-    gradient = jax.grad(lambda params, xs: GRU.layer(params, None, xs, **options)[1].sum())
+    gradient = jax.grad(lambda params, xs: GRU.layer(params, None, xs, **options)[1].sum(), (0, 1))
     assert own_kernels(lowered(gradient, params, xs)) == taken
 
 
@@ -129,12 +178,34 @@ def check(function, *args, taken=("projection", "gradients")):
     ("cell", "shape"), [(GRU, (37, 61, 227, 99)), (LSTM, (40, 130, 128, 128))], ids=["gru", "lstm"]
 )
 def test_on_a_card(cell, shape):
-    check(partial(pull_back, cell.layer), draw(cell, *shape))
+    check(partial(pull_back, cell.layer), draw(cell, *shape).nan_padded())
+
+
+@pytest.mark.gpu
+def test_many_rows_on_a_card():
+    problem = draw(GRU, 33, 1001, 100, 98).without("lengths")
+    check(partial(pull_back, GRU.layer), problem, taken=["gradients", "input_gradient"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("cell", "reverse"), [(GRU, False), (LSTM, True)], ids=["gru", "lstm"])
+def test_packed_rows_on_a_card(cell, reverse):
+    problem, run = draw(cell, 257, 131, 41, 226).nan_padded(), partial(pull_back, cell.layer, reverse=reverse)
+    check(run, problem, taken=["projection", "gradients", "input_gradient"])
+
+
+@pytest.mark.gpu
+def test_packed_seeds_of_batch_first_rows_on_a_card():
+    def run(problems, **options):
+        return jax.vmap(partial(pull_back, GRU.layer, time_major=False, **options))(problems)
+
+    problems = [batch_first(draw(GRU, 400, 28, 250, 100, seed=seed).nan_padded(), (4, 7)) for seed in range(3)]
+    check(run, stack(problems), taken=["projection", "gradients", "input_gradient"])
 
 
 @pytest.mark.gpu
 def test_projected_inputs_on_a_card():
-    check(partial(pull_back, GRU.layer), draw(GRU, 9, 5, 300, 100).without("w_ih"), taken=["gradients"])
+    check(partial(pull_back, GRU.layer), draw(GRU, 9, 5, 300, 100).without("w_ih").nan_padded(), taken=["gradients"])
 
 
 @pytest.mark.gpu

@@ -24,7 +24,9 @@ def check(function, problem, fast):
     assert_close(got, in_float64(function, problem), tolerance(fast))
 
 
-@pytest.mark.parametrize("fields", [("params",), ("xs", "lengths"), ("carry", "reset", "cotangents")], ids="-".join)
+@pytest.mark.parametrize(
+    "fields", [("params",), ("xs", "lengths"), ("lengths",), ("carry", "reset", "cotangents")], ids="-".join
+)
 def test_vmap_of_grad(cell, fast, fields):
     problem, axes = mapped(cell, fields)
     check(lambda p, **o: jax.vmap(partial(pull_back, cell.layer, **o), (axes,))(p), problem, fast)

@@ -59,9 +59,14 @@ class Spec:
     def project(self, xs: Array, w_ih: Array | None) -> Array:
         return xs if w_ih is None else self.dot(xs, w_ih)
 
-    def problem(self, steps: int, rows: int, features: int, hidden: int, dtype: DTypeLike) -> "Problem":
-        """This call at these sizes, as the kernels would take it."""
-        return Problem(self.cell, steps, rows, features, hidden, np.dtype(dtype), np.dtype("float32"), self.precision)
+    def masked(self, inputs: "Inputs") -> "Inputs":
+        """With zeros for `xs` in the padding, where it may hold anything."""
+        return inputs._replace(xs=where_valid(self.cell.valid(inputs.extras), inputs.xs))
+
+    def problem(self, steps: int, rows: int, features: int, hidden: int, dtype: DTypeLike, valid: object) -> "Problem":
+        """This call at these sizes, as the kernels would take it. `valid` is its flag for padding, or `None`."""
+        types = np.dtype(dtype), np.dtype("float32")
+        return Problem(self.cell, steps, rows, features, hidden, *types, self.precision, ragged=valid is not None)
 
     def differentiated(self) -> Self:
         return replace(self, cell=self.cell.differentiated())
@@ -195,6 +200,11 @@ def total(terms: SparseTiles | list[Array], like: Array) -> Array:
     """A sum that adds no zero, and is zeros only if it has no terms."""
     first, *rest = [term for term in terms if term is not None] or [jnp.zeros_like(like)]
     return sum(rest, first)
+
+
+def where_valid(valid: Array | None, x: Any) -> Any:
+    """A sequence with zeros in the padding. Either argument may be `None`."""
+    return x if valid is None or x is None else jnp.where(valid, x, 0)
 
 
 def is_float(x: Any) -> bool:

@@ -128,7 +128,6 @@ def _run(plan: Plan, arguments: _Masked) -> Result:
     rows = math.prod(batch)
     reset, valid = jax.tree.map(lambda mask: time_first(mask).reshape(steps, rows, 1), (reset, valid))
     xs = xs.astype(plan.dtype).reshape(steps, rows, features)
-    xs = xs if valid is None else jnp.where(valid, xs, 0)
     if carry is None:
         start = tuple(jnp.zeros(n, plan.accum_dtype) if s is None else s for s, n in zip(initial, widths, strict=True))
     else:

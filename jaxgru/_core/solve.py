@@ -31,14 +31,14 @@ def solve(spec: Spec, weights: AnyWeights, inputs: Inputs) -> Outputs:
         ys = jnp.broadcast_to(inputs.carry[-1].astype(inputs.xs.dtype), (0, *inputs.carry[-1].shape))
         return Outputs(inputs.carry, (ys,) * spec.cell.outputs)
     if isinstance(weights, two_stage.TwoStageWeights):
-        return two_stage.forward(spec, weights, inputs)
+        return two_stage.forward(spec, weights, spec.masked(inputs))
     if spec.implementation == "reference" or inputs.xs.shape[1] == 0:
         return scans.forward(spec, weights, inputs)
     if spec.implementation == "custom_vjp" or not _compat.takes_symbolic_zeros():
-        return custom_vjp.layer(spec, weights, inputs)
+        return custom_vjp.layer(spec, weights, spec.masked(inputs))
     if spec.device.platform == "cpu" or not _compat.OWN_PRIMITIVES:
-        return cpu.layer(spec, weights, inputs)
-    return derivative.layer(spec, weights, inputs)
+        return cpu.layer(spec, weights, spec.masked(inputs))
+    return derivative.layer(spec, weights, inputs)  # Its matmuls mask `xs`, unless they never read the padding.
 
 
 def canonical(weights: AnyWeights, inputs: Inputs, dtype: DTypeLike, accum_dtype: DTypeLike) -> tuple[Any, Inputs]:

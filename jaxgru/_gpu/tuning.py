@@ -192,33 +192,65 @@ def in_place_pays(problem: Problem) -> bool:
     return problem.steps > 1 and problem.rows > 0 and not copied
 
 
+def _in_tf32(problem: Problem) -> bool:
+    return problem.dtype == "float32" and not problem.exact and problem.steps > 1
+
+
+def _preactivations(problem: Problem) -> int:
+    return problem.sets * problem.steps * problem.rows * problem.cell.preactivations * problem.hidden
+
+
+def _large(problem: Problem) -> bool:
+    """Whether the matmuls around the kernels take long enough to repay a few more launches."""
+    work = _preactivations(problem) * (problem.features + problem.hidden)
+    return problem.steps * problem.rows >= 2048 and work >= 2**32
+
+
 def float16_suits(problem: Problem) -> bool:
     """Whether, with enough rows, the matmuls around the kernels repay the passes that narrow their operands."""
     fits = max(problem.features, problem.cell.preactivations * problem.hidden) <= MAX_NARROWED
-    return problem.dtype == "float32" and not problem.exact and fits and problem.steps > 1 and problem.hidden >= 256
+    wide = problem.hidden >= 2 * TILE and max(problem.features, problem.hidden) > 2 * TILE
+    return _in_tf32(problem) and fits and wide
 
 
 def float16_pays(problem: Problem) -> bool:
     """Whether there are enough rows, and so few that their narrowed copies add little to a program's memory.
 
-    XLA would copy a float16 operand whose sizes are not multiples of 8.
+    Where `transposing_pays`, the plain matmuls make copies too. XLA would copy a float16 operand whose sizes are not
+    multiples of 8.
     """
-    rows, hidden = problem.steps * problem.rows, problem.hidden
-    values = problem.sets * rows * problem.cell.preactivations * hidden
-    large = rows >= 2048 and values * (problem.features + hidden) >= 2**32
-    return float16_suits(problem) and large and rows % 8 == hidden % 8 == 0 and 2 * values <= MAX_NARROWED_BYTES
+    copied = transposing_pays(problem.dtype, problem.steps, problem.features, problem.hidden)
+    small = 2 * _preactivations(problem) <= MAX_NARROWED_BYTES // (1 if copied else 16)
+    whole = problem.steps * problem.rows % 8 == problem.hidden % 8 == 0
+    return float16_suits(problem) and _large(problem) and whole and small
+
+
+def _fills_tiles(size: int, most: int) -> bool:
+    return -size % TILE <= TILE // 4 and size <= most * TILE
 
 
 def tf32_pays(problem: Problem) -> bool:
     """Whether the gradients' matmuls are small, and fill the TF32 kernel's tiles. Projected inputs have no features."""
-    sizes = problem.features, problem.hidden
-    fills = all(-size % TILE <= TILE // 4 for size in sizes) and problem.hidden <= TILE and problem.features <= 2 * TILE
-    return problem.dtype == "float32" and not problem.exact and fills and problem.steps > 1
+    return _in_tf32(problem) and _fills_tiles(problem.hidden, 1) and _fills_tiles(problem.features, 2)
+
+
+def one_launch_pays(problem: Problem) -> bool:
+    """On many rows, the inputs' gradient waits for the weights', so that it can have the memory that they free."""
+    return problem.sets * problem.rows * problem.steps <= 2**15
 
 
 def tf32_projection_pays(problem: Problem) -> bool:
     """That kernel's projection saves only compile time, and on many rows XLA's is faster."""
-    return tf32_pays(problem) and problem.features > 0 and problem.sets * problem.rows * problem.steps <= 2**15
+    return tf32_pays(problem) and problem.features > 0 and one_launch_pays(problem)
+
+
+def packing_suits(problem: Problem) -> bool:
+    """Whether the TF32 kernels, which can leave out the padding, are about as fast as XLA's if there is none."""
+    return _in_tf32(problem) and problem.ragged and _fills_tiles(problem.hidden, 2) and problem.features <= 2 * TILE
+
+
+def packing_pays(problem: Problem) -> bool:
+    return packing_suits(problem) and _large(problem)
 
 
 def shares(tiles: int, depth: int, other_tiles: int, other_depth: int, processors: int) -> int:

@@ -71,7 +71,7 @@ def forward_saving(spec: Spec, weights: Weights, inputs: Inputs, unroll: int = 1
         pre = merge(cell, gi, spec.dot(entry[-1], weights.w_hh, accum_dtype), weights)
         return step_fwd(cell, state, entry, pre, extras, inputs.xs.dtype)
 
-    sequence = spec.project(inputs.xs, weights.w_ih), inputs.extras.per_step
+    sequence = spec.project(spec.masked(inputs).xs, weights.w_ih), inputs.extras.per_step
     carry, stacked = lax.scan(step, inputs.carry, sequence, reverse=spec.reverse, unroll=unroll)
     ys, residuals = stacked
     return Outputs(carry, ys), residuals

@@ -257,4 +257,6 @@ def backward(config: PerStep, spec: Spec, w_hh: Array, at: Linearized) -> Gradie
         lambda d, more: d.at[:, :, end].add(more.astype(d.dtype)), dextras.per_step, early.per_step
     )
     dconstants = jax.tree.map(jnp.add, dextras.constants, early.constants)
-    return Gradients(dcarry, Extras(dper_step, dconstants), dpre.over_time(jnp.float32), dpre)
+    # XLA would put off the sums, and keep `dpre` for them while its narrowed copy is in use.
+    sums, dpre = lax.optimization_barrier((dpre.over_time(jnp.float32), dpre))
+    return Gradients(dcarry, Extras(dper_step, dconstants), sums, dpre)

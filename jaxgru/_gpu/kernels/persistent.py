@@ -11,6 +11,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxgru._cells.backward import Halfway, add_wanted, after_matmul, before_matmul
 from jaxgru._cells.cell import Extras, SparseTiles, Tiles
+from jaxgru._cells.masking import zero_padding
 from jaxgru._cells.problem import Gradients, Inputs, Linearized, Outputs, Pre, Residuals, Spec, Weights
 from jaxgru._gpu import matmuls
 from jaxgru._gpu.configs import Persistent
@@ -58,7 +59,10 @@ def forward(
 
             def leave() -> tuple[Tiles, Tiles]:
                 gi, per_step, factor = loop.inputs(i)
-                pre = Bias(bias()).added_to(cell.merge(pointwise.scaled(gi, factor), loop.exchange.collect(i)))
+                gi = pointwise.scaled(gi, factor)
+                if config.skips:
+                    gi = zero_padding(gi, cell.valid(extras(per_step)))
+                pre = Bias(bias()).added_to(cell.merge(gi, loop.exchange.collect(i)))
                 new = cell.step_fwd(state, entry, pre, extras(per_step))
                 tiles = (*new.outputs, *pre * save)
                 if not late:
@@ -73,9 +77,9 @@ def forward(
         state, unwritten = loop.run(step, start, prepare=lambda inputs: inputs[1])
         store_all(late, loop.writing(loop.stop - 1), unwritten)
         loop.leave(written.outputs.carry, state)
-        loop.zero_skipped((written.outputs.ys, written.entry, written.apart))
+        loop.zero_skipped((written.outputs.ys, written.entry, gates, written.apart))
 
-    gi, gi_factors = matmuls.project(spec, weights, inputs)
+    gi, gi_factors = matmuls.project(spec, weights, inputs, mask=not config.skips)
     extras = pointwise.as_words(inputs.extras)
     given = _ForwardInputs(weights.b_ih, weights.b_hh, inputs.carry, extras, None if save else gi, gi_factors)
     launch = Launch(config, spec, weights.w_hh, inputs.xs, inputs.extras, backward=False)

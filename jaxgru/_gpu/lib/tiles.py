@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxgru._gpu.configs import TILE, TILE_DEPTH
 from jaxgru._gpu.lib import ptx, threads
-from jaxgru._gpu.lib.memory import Place, Shared, Table, divide
+from jaxgru._gpu.lib.memory import Place, Shared, Table, divide, lookup
 
 WARPS, STAGES, VECTOR = 4, 4, 4
 _RUNS = range(0, TILE // 2, 32)  # A warp's outputs along either side, as `ptx.mma_tf32` takes them.
@@ -22,6 +22,7 @@ _ROUNDING = 1 + 2**-12 / math.log(2)
 
 RING = ShapeDtypeStruct((STAGES, 2, TILE_DEPTH * _PITCH), jnp.float32)
 Sums = list[list[Array]]
+_Located = list[Array] | None  # The array's rows that a thread fetches from, if they have to be looked up.
 
 
 class Window(NamedTuple):
@@ -30,6 +31,7 @@ class Window(NamedTuple):
     Attributes:
         refs: The arrays that it may be in, of which `which` picks one.
         deep: In an operand, the matmul's depth runs down the rows.
+        order: A column of indices. If given, the window's rows are those that it lists from `row` on.
     """
 
     refs: Sequence[jax.Ref | None]
@@ -38,6 +40,15 @@ class Window(NamedTuple):
     rows: Array
     which: Array | int = 0
     deep: bool = False
+    order: jax.Ref | None = None
+
+    def below(self, rows: Array) -> "Window":
+        return self._replace(row=self.row + rows, rows=self.rows - rows)
+
+    def locate(self, row: int) -> Array:
+        """Where one of the window's rows is in the array."""
+        index = self.row + row if row else self.row
+        return index if self.order is None else lookup(self.order, jnp.minimum(index, self.order.shape[0] - 1))
 
     def visit(self, work: Callable[[jax.Ref], None]) -> None:
         present = [(i, ref) for i, ref in enumerate(self.refs) if ref is not None]
@@ -52,29 +63,32 @@ class _Operand:
     """
 
     def __init__(self, thread: threads.Thread, window: Window, ring: Shared, start: Array) -> None:
-        self.window, warp, g, t = window, thread.warp, thread.lane >> 2, thread.lane & 3
+        warp, g, t = thread.warp, thread.lane >> 2, thread.lane & 3
         if window.deep:
-            self.row, self.column, slot, read = warp, VECTOR * thread.lane, 4 * warp * _PITCH, t * _PITCH + VECTOR * g
+            row, column, slot, read = warp, VECTOR * thread.lane, 4 * warp * _PITCH, t * _PITCH + VECTOR * g
             self.strides = 1, 4 * _PITCH  # from one output to the next, and from one of a lane's loads
         else:
-            self.row, self.column, slot = 4 * g + warp, VECTOR * t, (8 * warp + g) * TILE_DEPTH
+            row, column, slot = 4 * g + warp, VECTOR * t, (8 * warp + g) * TILE_DEPTH
             read, self.strides = g * TILE_DEPTH + VECTOR * t, (TILE_DEPTH, 8 * TILE_DEPTH)
-        self.target, self.source = (
-            ring.moved(0, 0, slot + self.column),
-            ring.moved(0, 0, read + start * self.strides[0]),
-        )
+        self.window = window.below(row)._replace(column=window.column + column)
+        self.target, self.source = ring.moved(0, 0, slot + column), ring.moved(0, 0, read + start * self.strides[0])
 
-    def request(self, step: Array, wanted: Array) -> None:
-        window, target, depth = self.window, self.target.moved(step & (STAGES - 1)), step * TILE_DEPTH
-        row, column = self.row, window.column + self.column
-        row, column = (row + depth, column) if window.deep else (row, column + depth)
-        rows_apart, slots_apart = (WARPS, _PITCH) if window.deep else (32, 32 * TILE_DEPTH)
+    def rows(self, step: Array) -> tuple[Window, range]:
+        """The rows from which this thread fetches in a step."""
+        if self.window.deep:
+            return self.window.below(step * TILE_DEPTH), range(0, TILE_DEPTH, WARPS)
+        return self.window, range(0, TILE, 32)
+
+    def request(self, step: Array, wanted: Array, located: _Located) -> None:
+        (window, rows), target = self.rows(step), self.target.moved(step & (STAGES - 1))
+        column = window.column if window.deep else window.column + step * TILE_DEPTH
+        slots_apart, left = _PITCH if window.deep else 32 * TILE_DEPTH, jnp.where(wanted, window.rows, 0)
+        located, inside = located or [window.locate(row) for row in rows], [row < left for row in rows]
 
         def fetch(ref: jax.Ref) -> None:
-            table, extent = Table(ref, ref.shape[1], VECTOR), jnp.where(wanted, ref.shape[1] - column, 0)
-            for i in range(4):
-                mine = row + i * rows_apart
-                place = Place(window.row + mine, column, extent).only_if(mine < window.rows)
+            table, extent = Table(ref, ref.shape[1], VECTOR), ref.shape[1] - column
+            for i, (row, present) in enumerate(zip(located, inside, strict=True)):
+                place = Place(row, column, extent).only_if(present)
                 target.moved(0, 0, i * slots_apart).fetch(table.span(place), VECTOR)
 
         window.visit(fetch)
@@ -90,17 +104,30 @@ def _corner(thread: threads.Thread) -> list[Array]:
     return [index * (TILE // 2) for index in divide(thread.warp, 2)]
 
 
-def multiply(thread: threads.Thread, ring: jax.Ref, first: Window, second: Window, steps: int) -> Sums:
-    """A thread's sums over `steps * TILE_DEPTH` depths, or as many as the windows have."""
+def multiply(thread: threads.Thread, ring: jax.Ref, first: Window, second: Window, steps: Array | int) -> Sums:
+    """A thread's sums over `steps * TILE_DEPTH` depths, or as many as the windows have.
+
+    The second window may have an order only if both are deep, and then it is that of the first.
+    """
     sides = enumerate(zip((first, second), _corner(thread), strict=True))
     left, right = (_Operand(thread, window, Shared.of(ring).moved(0, i), start) for i, (window, start) in sides)
 
-    def request(step: Array, _: None = None) -> None:
-        left.request(step, step < steps)
-        right.request(step, step < steps)
-        ptx.commit_fetches()
+    def look_up(step: Array) -> _Located:
+        if first.order is None:
+            return None
+        window, rows = left.rows(step)
+        return [window.locate(row) for row in rows]
 
-    def add(step: Array, sums: Sums) -> Sums:
+    def request(step: Array, located: _Located) -> _Located:
+        """Gives the rows for the next request, which then need not wait for them."""
+        wanted = step < steps
+        left.request(step, wanted, located)
+        right.request(step, wanted, None if second.order is None else located)
+        ptx.commit_fetches()
+        return look_up(step + 1) if first.deep else located
+
+    def add(step: Array, carried: tuple[Sums, _Located]) -> tuple[Sums, _Located]:
+        sums, located = carried
         ptx.await_fetches(STAGES - 2)
         ptx.sync_block()  # This step has come for all, and all have read the one that the request overwrites.
         columns, old, new = [right.read(step, run, by_depth=True) for run in _RUNS], iter(sums), []
@@ -108,11 +135,11 @@ def multiply(thread: threads.Thread, ring: jax.Ref, first: Window, second: Windo
             pairs = itertools.product(columns, left.read(step, run, by_depth=False))
             new += [ptx.mma_tf32(next(old), *pair) for pair in pairs]
             if run == 0:  # The tensor cores have work by now.
-                request(step + STAGES - 1)
-        return new
+                located = request(step + STAGES - 1, located)
+        return new, located
 
-    threads.loop(0, STAGES - 1, request, None)
-    sums = threads.loop(0, steps, add, [[threads.zeros(VECTOR)] * 2] * (len(_RUNS) ** 2 * VECTOR))
+    located = threads.loop(0, STAGES - 1, request, look_up(jnp.int32(0)))
+    sums, _ = threads.loop(0, steps, add, ([[threads.zeros(VECTOR)] * 2] * (len(_RUNS) ** 2 * VECTOR), located))
     ptx.await_fetches(0)
     return sums
 
@@ -121,12 +148,14 @@ def store(thread: threads.Thread, sums: Sums, target: Window, columns: Array, mu
     """Writes at most so many `columns`. `multiple` divides each column at which a product begins or ends."""
     top, left = _corner(thread)
     top, left = top + 8 * (thread.lane & 3), left + VECTOR * (thread.lane >> 2)
+    mine, first = target.below(top), Place(top, target.column + left, columns - left)
+    rows = (down + i for down in _RUNS for i in range(2 * VECTOR))
+    places = {row: first._replace(row=mine.locate(row)).only_if(row < mine.rows) for row in rows}
 
     def write(ref: jax.Ref) -> None:
         for (down, across, i), pair in zip(itertools.product(_RUNS, _RUNS, range(VECTOR)), sums, strict=True):
             for parity, values in enumerate(pair):
-                row, column = top + (down + 4 * parity + i), left + across
-                place = Place(target.row + row, target.column + column, columns - column).only_if(row < target.rows)
-                ptx.store_global(Table(ref, multiple, VECTOR).span(place), values)
+                span = Table(ref, multiple, VECTOR).span(places[down + 4 * parity + i])
+                ptx.store_global(span._replace(offset=across, extent=span.extent - across) if across else span, values)
 
     target.visit(write)

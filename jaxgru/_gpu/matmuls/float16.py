@@ -27,10 +27,10 @@ def _narrow(cell: Cell, arrays: list[Array], **options: Array | None) -> tuple[l
     return narrowing.narrow_rows(f"jaxgru_{cell.name.lower()}_narrow", arrays, **options)
 
 
-def project(cell: Cell, xs: Array, w_ih: Array) -> tuple[Array, Array]:
+def project(cell: Cell, xs: Array, w_ih: Array, valid: Array | None) -> tuple[Array, Array]:
     """`xs @ w_ih`, but for a factor for each row."""
     (w,), w_factors = _narrow(cell, [w_ih])
-    (xs,), factors = _narrow(cell, [xs], multipliers=w_factors[..., 0])
+    (xs,), factors = _narrow(cell, [xs], valid=valid, multipliers=w_factors[..., 0])
     w = jnp.pad(w[..., : w_ih.shape[-1]], [(0, 0), (0, xs.shape[-1] - w.shape[1]), (0, 0)])
     return _multiply("snk,skj->snj", xs, w), factors
 

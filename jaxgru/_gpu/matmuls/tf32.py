@@ -2,25 +2,52 @@
 
 XLA takes six launches for these gradients, computes columns of a GRU's that nobody wants, and spends most of a layer's
 compile time on tuning them. The weights' gradients are small and very deep, so each block takes a share of the rows,
-and XLA adds up the shares.
+and XLA adds up the shares. With a `Packing`, they take only the rows that are not padding.
 """
 
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from jaxgru._cells.cell import Cell
 from jaxgru._cells.problem import Factors, MatmulSeed, Pre
 from jaxgru._gpu import tuning
 from jaxgru._gpu.configs import TILE, TILE_DEPTH
 from jaxgru._gpu.lib import threads, tiles
-from jaxgru._gpu.lib.memory import divide, launch
+from jaxgru._gpu.lib.memory import divide, launch, lookup
 from jaxgru._gpu.lib.tiles import Window
+
+
+class Packing(NamedTuple):
+    """A ragged batch's rows with the valid ones first. No row is moved.
+
+    Attributes:
+        order: (sets, rows, 1), indices among the rows of all the sets.
+        counts: (sets, 1, 1), the number of valid rows.
+    """
+
+    order: Any
+    counts: Any
+
+    @classmethod
+    def of(cls, valid: Any) -> "Packing":
+        sets, rows, _ = valid.shape
+        index = lax.iota(jnp.int32, sets * rows).reshape(valid.shape)
+        so_far = jnp.cumsum(valid, 1, jnp.int32)
+        counts = so_far[:, -1:]
+        place = jnp.where(valid, index[:, :1] + so_far - 1, index + counts - so_far)
+        order = jnp.zeros(sets * rows, jnp.int32).at[place].set(index, unique_indices=True, mode="promise_in_bounds")
+        return cls(order.reshape(valid.shape), counts)
+
+
+def _valid_rows(packing: Packing | None, weight_set: Array, rows: int) -> tuple[Any, jax.Ref | None]:
+    """In a kernel, how many of a set's rows count, and their order."""
+    return (rows, None) if packing is None else (lookup(packing.counts, weight_set), packing.order)
 
 
 def _count(size: int, each: int = TILE) -> int:
@@ -40,33 +67,54 @@ def _launch(kernel: Callable[..., None], name: str, blocks: int, inputs: object,
 
 
 def _times_weights(
-    thread: threads.Thread, ring: jax.Ref, block: Array, sets: int, refs: tuple[jax.Ref, ...], transposed: bool
+    thread: threads.Thread, ring: jax.Ref, block: Array, sets: int, refs: tuple[Any, ...], transposed: bool
 ) -> None:
-    """A tile of `x @ w`, or of `x @ w.T`."""
-    x, w, result = refs
+    """A tile of `x @ w`, which leaves any padding unwritten, or of `x @ w.T`, which is zero there."""
+    x, w, packing, result = refs
     rows, height, width = x.shape[0] // sets, w.shape[0] // sets, result.shape[1]
     block, column = divide(block, _count(width))
     weight_set, row = divide(block, _count(rows))
     top, left, zero = row * TILE, column * TILE, jnp.int32(0)
-    own = Window([x], weight_set * rows + top, zero, rows - top)
+    (count, order), steps = _valid_rows(packing, weight_set, rows), _count(x.shape[1], TILE_DEPTH)
+    own = Window([x], weight_set * rows + top, zero, count - top, order=order)
     skipped, first = (left, zero) if transposed else (zero, left)
     weights = Window([w], weight_set * height + skipped, first, height - skipped, deep=not transposed)
-    sums = tiles.multiply(thread, ring, own, weights, _count(x.shape[1], TILE_DEPTH))
-    tiles.store(thread, sums, own._replace(refs=[result], column=left), width - left, width)
+
+    def work(steps: Array | int) -> None:
+        sums = tiles.multiply(thread, ring, own, weights, steps)
+        tiles.store(thread, sums, own._replace(refs=[result], column=left, rows=rows - top), width - left, width)
+
+    if packing is not None and transposed:
+        work(jnp.where(top < count, jnp.int32(steps), 0))
+    else:
+        threads.when(None if packing is None else top < count, partial(work, steps))
 
 
-def project(cell: Cell, xs: Array, w_ih: Array) -> Array:
-    (sets, rows, _), width = xs.shape, w_ih.shape[-1]
+def project(cell: Cell, xs: Array, w: Array, packing: Packing | None = None, transposed: bool = False) -> Array:
+    (sets, rows, _), width = xs.shape, w.shape[-2 if transposed else -1]
 
     def kernel(thread: threads.Thread, given: Any, _: None, result: jax.Ref, ring: jax.Ref) -> None:
-        _times_weights(thread, ring, thread.cluster, sets, (*given, result), transposed=False)
+        _times_weights(thread, ring, thread.cluster, sets, (*given, result), transposed)
 
-    name, blocks = f"jaxgru_{cell.name.lower()}_projection", sets * _count(rows) * _count(width)
-    return _launch(kernel, name, blocks, (xs, w_ih), ShapeDtypeStruct((sets, rows, width), jnp.float32))
+    name = f"jaxgru_{cell.name.lower()}_{'input_gradient' if transposed else 'projection'}"
+    result = ShapeDtypeStruct((sets, rows, width), jnp.float32)
+    return _launch(kernel, name, sets * _count(rows) * _count(width), (xs, w, packing), result)
 
 
-def gradients(cell: Cell, wanted: MatmulSeed, given: Factors, dpre: Pre, processors: int) -> MatmulSeed:
-    """The first blocks take the weights' gradients, and the rest that of the inputs."""
+def gradients(
+    cell: Cell,
+    wanted: MatmulSeed,
+    given: Factors,
+    dpre: Pre,
+    processors: int,
+    one_launch: bool = True,
+    packing: Packing | None = None,
+) -> MatmulSeed:
+    """The first blocks take the weights' gradients. The rest, or else a second launch, take that of the inputs."""
+    if not one_launch and wanted.xs is not None and given.w_ih is not None:
+        found = gradients(cell, wanted._replace(xs=None), given, dpre, processors, packing=packing)
+        found, gates = lax.optimization_barrier((found, dpre.gates))
+        return found._replace(xs=project(cell, gates, given.w_ih, packing, transposed=True))
     (sets, rows, hidden), width = given.h.shape, dpre.gates.shape[-1]
     operands = None if wanted.w_ih is None else given.xs, None if wanted.w_hh is None else given.h
     heights, summed = tuple(0 if x is None else x.shape[-1] for x in operands), cell.summed * hidden
@@ -80,23 +128,25 @@ def gradients(cell: Cell, wanted: MatmulSeed, given: Factors, dpre: Pre, process
     w_ih = None if wanted.xs is None else given.w_ih
     other_blocks = 0 if w_ih is None else sets * _count(rows) * _count(w_ih.shape[-2])
     shares = tuning.shares(sets * len(corners), rows, other_blocks, width, processors)
-    deep_blocks, steps = sets * shares * len(corners), _count(rows, shares * TILE_DEPTH)
+    deep_blocks, stride = sets * shares * len(corners), shares * TILE_DEPTH
 
     def kernel(thread: threads.Thread, refs: Any, _: None, written: Any, ring: jax.Ref) -> None:
-        (operand_refs, dpre_refs, w_ref), (dxs_ref, share_refs) = refs, written
+        (operand_refs, dpre_refs, w_ref, packing_refs), (dxs_ref, share_refs) = refs, written
 
         def of_weights() -> None:
             index, tile = divide(thread.cluster, len(corners))
             operand, part, top, left, columns, offset = map(partial(_pick, tile), zip(*corners, strict=True))
             (weight_set, share), height = divide(index, shares), _pick(operand, heights)
+            count, order = _valid_rows(packing_refs, weight_set, rows)
+            steps = _count(rows, stride) if order is None else divide(count + (stride - 1), stride)[0]
             first = share * (steps * TILE_DEPTH)
-            x = Window(operand_refs, weight_set * rows + first, top, rows - first, operand, deep=True)
+            x = Window(operand_refs, weight_set * rows + first, top, count - first, operand, deep=True, order=order)
             sums = tiles.multiply(thread, ring, x, x._replace(refs=dpre_refs, column=left, which=part), steps)
             target = Window(share_refs, index * height + top, offset, height - top, operand)
             tiles.store(thread, sums, target, columns, hidden)
 
         def of_inputs() -> None:
-            arrays = dpre_refs.gates, w_ref, dxs_ref
+            arrays = dpre_refs.gates, w_ref, packing_refs, dxs_ref
             _times_weights(thread, ring, thread.cluster - deep_blocks, sets, arrays, transposed=True)
 
         threads.when(thread.cluster < deep_blocks if other_blocks else None, of_weights)
@@ -106,6 +156,6 @@ def gradients(cell: Cell, wanted: MatmulSeed, given: Factors, dpre: Pre, process
     dxs = None if w_ih is None else ShapeDtypeStruct((sets, rows, w_ih.shape[-2]), jnp.float32)
     shapes = jax.tree.map(lambda w: ShapeDtypeStruct((sets, shares, *w.shape), w.dtype), (wanted.w_ih, wanted.w_hh))
     name = f"jaxgru_{cell.name.lower()}_gradients"
-    dxs, terms = _launch(kernel, name, deep_blocks + other_blocks, (operands, dpre, w_ih), (dxs, shapes))
+    dxs, terms = _launch(kernel, name, deep_blocks + other_blocks, (operands, dpre, w_ih, packing), (dxs, shapes))
     projected = wanted.xs is not None and w_ih is None
     return MatmulSeed(dpre.gates if projected else dxs, *jax.tree.map(lambda x: x.sum(1), terms))
