@@ -110,9 +110,7 @@ def run(job):
 
     try:
         # The variants have the narrowing kernel, which no configuration changes.
-        with mock.patch.multiple(
-            tuning, kernel_for=spy, MAX_NARROWED_BYTES=0 if job.also else tuning.MAX_NARROWED_BYTES
-        ):
+        with mock.patch.multiple(tuning, kernel_for=spy, MAX_NARROWED=0 if job.also else tuning.MAX_NARROWED):
             kernels = machine_code.kernels_of(job.architecture, *machine_code.call_for(job.case))
         assert kernels, "no kernel was launched"
         assert all(without_skipping(picked[c.backward]) == c.kernel for c, _ in job.also), f"the call took {picked}"

@@ -85,8 +85,7 @@ def launches(hopper, monkeypatch):
     kernels = SimpleNamespace(**{name: partial(kernel, name) for name in ("forward", "forward_saving", "backward")})
     monkeypatch.setitem(sys.modules, "jaxgru._gpu.kernels", kernels)
     monkeypatch.setattr(lowering, "KERNEL_PLATFORM", "cpu")
-    for rule in ("tf32_pays", "packing_suits"):  # Those kernels have no stand-in.
-        monkeypatch.setattr(tuning, rule, lambda _: False)
+    monkeypatch.setattr(tuning, "tf32_suits", lambda _: False)  # Those kernels have no stand-in.
     jax.clear_caches()
     yield seen
     jax.clear_caches()

@@ -27,7 +27,7 @@ TF32 = 2e-3
 @pytest.fixture
 def at_any_size(monkeypatch):
     """Takes float16 for the smallest problems."""
-    for rule in ("float16_suits", "float16_pays"):
+    for rule in ("float16_suits", "float16_projection_pays", "float16_pays"):
         monkeypatch.setattr(tuning, rule, lambda problem: problem.dtype == "float32" and not problem.exact)
     jax.clear_caches()
     yield

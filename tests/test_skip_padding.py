@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import jaxgru
-from jaxgru._gpu.configs import Persistent
+from jaxgru._gpu import tuning
+from jaxgru._gpu.configs import Persistent, PerStep
+from jaxgru._transforms import primitive
 from tests.problems import GRU, LSTM, assert_close, assert_equal, draw, in_float64, pull_back, solve, stack, tolerance
 
 ONE_BLOCK = Persistent("warp", 1, 64, 4, 2, 32, 4, skips=True)
@@ -33,6 +35,21 @@ def test_emulated(emulator, force, cell, kernel, hidden, lengths, reverse):
         got = pull_back(cell.layer, problem, implementation="pallas", reverse=reverse)
     assert emulator.launched == ["forward", "backward"]
     assert_close(got, in_float64(partial(solve, cell.layer), problem, reverse=reverse), tolerance("pallas"))
+
+
+@pytest.mark.parametrize("forward", [None, PerStep(), replace(ONE_BLOCK, skips=False)], ids=["scan", "per step", "all"])
+def test_the_backward_pass_may_skip_after_any_forward_pass(emulator, monkeypatch, forward):
+    """It leaves the residuals in the padding as they are, for their gradients."""
+    monkeypatch.setattr(tuning, "kernel_for", lambda _, __, backward, required: ONE_BLOCK if backward else forward)
+    if forward is None:
+        saving = primitive.forward_saving
+        monkeypatch.setattr(saving.primitive, "impl", lambda *operands, call: call.flat(saving.scan)(*operands))
+    problem = ragged(GRU, [1, 3, 0], 5, steps=3)
+    with jax.disable_jit():
+        got = pull_back(GRU.layer, problem)
+    assert emulator.launched[-1] == "backward"
+    assert len(emulator.launched) == {None: 1, PerStep(): 4}.get(forward, 2)
+    assert_close(got, in_float64(partial(solve, GRU.layer), problem), tolerance("pallas"))
 
 
 def test_a_group_takes_only_the_steps_of_its_longest_row_and_gets_the_same_bits_alone(emulator, force):

@@ -13,6 +13,7 @@ from jaxgru._cells.masking import MaskedCell
 from jaxgru._cells.problem import Factors, MatmulSeed, Pre
 from jaxgru._gpu import tuning
 from jaxgru._gpu.configs import Persistent
+from jaxgru._gpu.lib.packing import Packing
 from tests import peephole
 from tests.problems import GRU, LSTM, assert_close, assert_repeats, draw, in_float64, pull_back, solve, stack, tolerance
 from tests.test_layouts import batch_first
@@ -35,7 +36,7 @@ def tf32(request):
 
 
 def own_kernels(text):
-    return [name for name in ("projection", "gradients", "input_gradient") if f"_{name}_mosaic_gpu" in text]
+    return [name for name in ("projection", "gradients") if f"_{name}_mosaic_gpu" in text]
 
 
 @pytest.mark.parametrize(
@@ -68,8 +69,7 @@ def test_against_numpy(tf32, monkeypatch, name, sets, rows, features, hidden, wa
         assert_close(tf32.project(cell, *jax.device_put((xs, w_ih))), xs @ w_ih, ONE_MATMUL)
 
 
-@pytest.mark.parametrize("one_launch", [True, False], ids=["one launch", "two"])
-def test_packed_rows_against_numpy(tf32, monkeypatch, one_launch):
+def test_packed_rows_against_numpy(tf32, monkeypatch):
     """The sets have no valid row, a few, and all. The padding holds NaN in every operand."""
     monkeypatch.setattr(tuning, "shares", lambda *_: 2)
     rng, cell, rows, features, hidden = np.random.default_rng(0), MaskedCell(equations.GRU), 133, 6, 5
@@ -79,8 +79,8 @@ def test_packed_rows_against_numpy(tf32, monkeypatch, one_launch):
     exact = MatmulSeed(gates @ w_ih.mT, xs.mT @ gates, h.mT @ np.concatenate([gates[..., : 2 * hidden], apart], -1))
     shapes, projected = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), exact), xs @ w_ih
     xs, h, gates, apart, w_ih = *(jnp.where(valid, x, np.nan) for x in arrays), jnp.asarray(w_ih)
-    packing = tf32.Packing.of(jnp.asarray(valid))
-    got = tf32.gradients(cell, shapes, Factors(w_ih, xs, h, None), Pre(gates, apart), 132, one_launch, packing)
+    packing = Packing.of(jnp.asarray(valid))
+    got = tf32.gradients(cell, shapes, Factors(w_ih, xs, h, None), Pre(gates, apart), 132, packing)
     assert_close(got, exact, ONE_MATMUL)
     assert not np.where(valid, 0, got.xs).any()
     assert_close(np.where(valid, tf32.project(cell, xs, w_ih, packing), 0), projected, ONE_MATMUL)
@@ -97,8 +97,8 @@ def test_a_layer_in_the_emulator(emulator):
 def test_a_packed_layer_in_the_emulator(emulator, force, monkeypatch):
     """The projection leaves a tile of rows unwritten, which no residual may show."""
     force(Persistent("warp", 1, 64, 4, 4, 32, 4, skips=True))
-    for rule in ("packing_suits", "packing_pays"):
-        monkeypatch.setattr(tuning, rule, lambda problem: problem.ragged)
+    for rule in ("tf32_suits", "_large"):
+        monkeypatch.setattr(tuning, rule, lambda _: True)
     problem = draw(GRU, 3, 44, 3, 5).nan_padded()
     with jax.disable_jit():
         outputs, pullback = jax.vjp(partial(GRU.layer, reset=problem.reset, lengths=problem.lengths), *problem[:3])
@@ -106,17 +106,16 @@ def test_a_packed_layer_in_the_emulator(emulator, force, monkeypatch):
     assert emulator.launched == ["projection", "forward", "backward", "gradients"]
     assert_close(got, in_float64(partial(solve, GRU.layer), problem), tolerance("pallas"))
     (gates,) = (x for x in jax.tree.leaves(pullback) if x.shape == (3, 44, 15))
-    assert np.isfinite(gates).all()
+    assert not np.asarray(gates)[np.arange(3)[:, None] >= problem.lengths].any()
 
 
 @pytest.mark.parametrize(
     ("shape", "options", "taken"),
     [
         ((3, 2, 256, 96), {}, ["projection", "gradients"]),
-        ((64, 1024, 128, 128), {}, ["gradients", "input_gradient"]),
-        ((64, 256, 40, 256), {"lengths": np.arange(256) // 4}, ["gradients"]),
-        ((256, 256, 40, 256), {"lengths": np.arange(256)}, ["projection", "gradients", "input_gradient"]),
-        ((256, 256, 40, 256), {}, []),
+        ((64, 1024, 128, 128), {}, ["gradients"]),
+        ((256, 256, 40, 256), {"lengths": np.arange(256)}, ["projection", "gradients"]),
+        ((256, 256, 40, 256), {}, ["gradients"]),
         ((8, 8, 40, 256), {"lengths": np.arange(8)}, []),
         ((3, 2, 128, 128), {"precision": "highest"}, []),
         ((3, 2, 8, 128), {}, []),
@@ -126,10 +125,9 @@ def test_a_packed_layer_in_the_emulator(emulator, force, monkeypatch):
     ids=[
         "full tiles",
         "many rows",
-        "no skipping",
         "packed",
         "no padding",
-        "little padding",
+        "few wide rows",
         "exact",
         "few features",
         "no features",
@@ -142,15 +140,20 @@ def test_which_calls_take_them(hopper, shape, options, taken):
     assert own_kernels(lowered(gradient, params, xs)) == taken
 
 
+@pytest.mark.parametrize("packed", [False, True], ids=["whole", "packed"])
 @pytest.mark.parametrize("how", ["shard_map", "explicit"])
-def test_they_lower_on_a_mesh_in_strict_modes(hopper, how):
+def test_they_lower_on_a_mesh_in_strict_modes(pretend, monkeypatch, how, packed):
+    pretend("sm_90")
+    monkeypatch.setattr(tuning, "_large", lambda _: packed)
     mesh = mesh_of(jax.devices("cpu"), AxisType.Auto if how == "shard_map" else AxisType.Explicit)
     problem, run = place(draw(GRU, 3, 8, 100, 100), SPECS, mesh), partial(pull_back, GRU.layer)
     if how == "shard_map":
         run = jax.shard_map(run, mesh=mesh, in_specs=(SPECS,), out_specs=RESULT_SPECS)
     strict = jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise")
     with jax.enable_x64(True), strict[0], strict[1], jax.checking_leaks():
-        assert own_kernels(lowered(run, problem)) == ["projection", "gradients"]
+        text = lowered(run, problem)
+    assert own_kernels(text) == ["projection", "gradients"]
+    assert ("stablehlo.scatter" in text) == packed
 
 
 @pytest.mark.parametrize("size", ["0", "n"])
@@ -183,15 +186,15 @@ def test_on_a_card(cell, shape):
 
 @pytest.mark.gpu
 def test_many_rows_on_a_card():
-    problem = draw(GRU, 33, 1001, 100, 98).without("lengths")
-    check(partial(pull_back, GRU.layer), problem, taken=["gradients", "input_gradient"])
+    problem = draw(GRU, 33, 601, 41, 230).without("lengths")
+    check(partial(pull_back, GRU.layer), problem, taken=["gradients"])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("cell", "reverse"), [(GRU, False), (LSTM, True)], ids=["gru", "lstm"])
 def test_packed_rows_on_a_card(cell, reverse):
     problem, run = draw(cell, 257, 131, 41, 226).nan_padded(), partial(pull_back, cell.layer, reverse=reverse)
-    check(run, problem, taken=["projection", "gradients", "input_gradient"])
+    check(run, problem)
 
 
 @pytest.mark.gpu
@@ -200,7 +203,7 @@ def test_packed_seeds_of_batch_first_rows_on_a_card():
         return jax.vmap(partial(pull_back, GRU.layer, time_major=False, **options))(problems)
 
     problems = [batch_first(draw(GRU, 400, 28, 250, 100, seed=seed).nan_padded(), (4, 7)) for seed in range(3)]
-    check(run, stack(problems), taken=["projection", "gradients", "input_gradient"])
+    check(run, stack(problems))
 
 
 @pytest.mark.gpu
@@ -218,7 +221,7 @@ def test_seeds_of_batch_first_rows_on_a_card():
 
 @pytest.mark.gpu
 def test_a_derived_cell_on_a_card(monkeypatch):
-    monkeypatch.setattr(tuning, "tf32_pays", lambda _: True)
+    monkeypatch.setattr(tuning, "_fills_tiles", lambda _: True)
     problem, run = peephole.draw(4, 11, 42), jax.jit(partial(peephole.pull_back, implementation="pallas"))
     assert own_kernels(run.lower(problem).as_text()) == ["projection", "gradients"]
     assert_close(run(problem), peephole.expected(problem), tolerance("pallas"))

@@ -95,8 +95,8 @@ class Cell(ABC):
     def valid(self, extras: Extras) -> Any:
         """The flag among the extras, if any, that is false in the padding, which a driver may skip.
 
-        A padded step keeps the state and its gradient. Its entry, outputs and other gradients are zero, and the drivers
-        take its input for zero.
+        A padded step keeps the state and its gradient. Its entry, outputs and other gradients are zero. All that holds
+        whatever its pre-activations are, NaN included.
         """
         return None
 

@@ -63,10 +63,9 @@ class Spec:
         """With zeros for `xs` in the padding, where it may hold anything."""
         return inputs._replace(xs=where_valid(self.cell.valid(inputs.extras), inputs.xs))
 
-    def problem(self, steps: int, rows: int, features: int, hidden: int, dtype: DTypeLike, valid: object) -> "Problem":
-        """This call at these sizes, as the kernels would take it. `valid` is its flag for padding, or `None`."""
-        types = np.dtype(dtype), np.dtype("float32")
-        return Problem(self.cell, steps, rows, features, hidden, *types, self.precision, ragged=valid is not None)
+    def problem(self, steps: int, rows: int, features: int, hidden: int, dtype: DTypeLike) -> "Problem":
+        """This call at these sizes, as the kernels would take it."""
+        return Problem(self.cell, steps, rows, features, hidden, np.dtype(dtype), np.dtype("float32"), self.precision)
 
     def differentiated(self) -> Self:
         return replace(self, cell=self.cell.differentiated())
@@ -107,7 +106,7 @@ class Pre(NamedTuple):
 
 
 class Residuals(NamedTuple):
-    """What the forward pass saves for the backward pass."""
+    """What the forward pass saves for the backward pass. All of it is zero in the padding."""
 
     entry: Sequences
     pre: Pre

@@ -13,7 +13,6 @@ from jaxgru._gpu.configs import TILE, TILE_DEPTH, FusedStep, Kernel, LargeStep, 
 
 MAX_HIDDEN = 4096  # One block of the per-step kernel holds a row.
 MAX_NARROWED = 16384  # One block of the narrowing kernel holds a row.
-MAX_NARROWED_BYTES = 2**30
 MAX_SHARE = 2**15  # Rows in one sum of a weight's gradient. The tensor cores round sums towards zero, which adds up.
 MAX_ROWS = 2**31 - 2**16  # Steps times batch rows. A row's index is 32 bits, with room for a ragged last tile.
 
@@ -213,58 +212,58 @@ def float16_suits(problem: Problem) -> bool:
     return _in_tf32(problem) and fits and wide
 
 
+def float16_projection_pays(problem: Problem) -> bool:
+    """XLA would copy a float16 operand whose sizes are not multiples of 8."""
+    return float16_suits(problem) and _large(problem) and problem.steps * problem.rows % 8 == problem.hidden % 8 == 0
+
+
 def float16_pays(problem: Problem) -> bool:
-    """Whether there are enough rows, and so few that their narrowed copies add little to a program's memory.
-
-    Where `transposing_pays`, the plain matmuls make copies too. XLA would copy a float16 operand whose sizes are not
-    multiples of 8.
-    """
+    """For the gradients, whose narrowed copy adds to a program's peak. Wide plain matmuls make a copy too."""
     copied = transposing_pays(problem.dtype, problem.steps, problem.features, problem.hidden)
-    small = 2 * _preactivations(problem) <= MAX_NARROWED_BYTES // (1 if copied else 16)
-    whole = problem.steps * problem.rows % 8 == problem.hidden % 8 == 0
-    return float16_suits(problem) and _large(problem) and whole and small
+    return float16_projection_pays(problem) and 2 * _preactivations(problem) <= (2**30 if copied else 2**26)
 
 
-def _fills_tiles(size: int, most: int) -> bool:
-    return -size % TILE <= TILE // 4 and size <= most * TILE
+def _fills_tiles(size: int) -> bool:
+    return -size % TILE <= TILE // 4
+
+
+def _narrow(problem: Problem) -> bool:
+    return problem.hidden <= TILE and _fills_tiles(problem.features)
+
+
+def tf32_suits(problem: Problem) -> bool:
+    """Whether the TF32 kernels can match XLA's matmuls, as when narrow. Projected inputs have no features."""
+    return _in_tf32(problem) and _fills_tiles(problem.hidden) and max(problem.features, problem.hidden) <= 2 * TILE
 
 
 def tf32_pays(problem: Problem) -> bool:
-    """Whether the gradients' matmuls are small, and fill the TF32 kernel's tiles. Projected inputs have no features."""
-    return _in_tf32(problem) and _fills_tiles(problem.hidden, 1) and _fills_tiles(problem.features, 2)
-
-
-def one_launch_pays(problem: Problem) -> bool:
-    """On many rows, the inputs' gradient waits for the weights', so that it can have the memory that they free."""
-    return problem.sets * problem.rows * problem.steps <= 2**15
+    """For the weights' gradients."""
+    return tf32_suits(problem) and (_narrow(problem) or _large(problem))
 
 
 def tf32_projection_pays(problem: Problem) -> bool:
-    """That kernel's projection saves only compile time, and on many rows XLA's is faster."""
-    return tf32_pays(problem) and problem.features > 0 and one_launch_pays(problem)
-
-
-def packing_suits(problem: Problem) -> bool:
-    """Whether the TF32 kernels, which can leave out the padding, are about as fast as XLA's if there is none."""
-    return _in_tf32(problem) and problem.ragged and _fills_tiles(problem.hidden, 2) and problem.features <= 2 * TILE
+    """That kernel's projection and its transpose save launches and compile time. On many rows XLA's are faster."""
+    few = problem.sets * problem.rows * problem.steps <= 2**15
+    return tf32_pays(problem) and _narrow(problem) and problem.features > 0 and few
 
 
 def packing_pays(problem: Problem) -> bool:
-    return packing_suits(problem) and _large(problem)
+    """Whether the TF32 kernels do all four matmuls and leave out the padding, which costs little if there is none."""
+    return problem.ragged and tf32_suits(problem) and _large(problem)
 
 
 def shares(tiles: int, depth: int, other_tiles: int, other_depth: int, processors: int) -> int:
     """How many blocks share each of these deep `tiles`, in a launch that also has the others, with a block each."""
 
     def steps(count: int) -> float:
-        """A processor that has a second block is slower at the first. Adding up the shares takes time too."""
+        """A processor runs two blocks at once, at a cost. Long blocks end unevenly, and many are slow to add up."""
         blocks, deep, other = tiles * count, -(-depth // (count * TILE_DEPTH)), other_depth / TILE_DEPTH
         slowed = 1.4 if blocks + other_tiles > processors else 1
-        longest = deep * max(slowed, -(-blocks // processors)), other * slowed * (other_tiles > 0)
-        return max(*longest, (blocks * deep + other_tiles * other) / processors) + 0.04 * blocks
+        longest = max(deep, other * (other_tiles > 0), (blocks * deep + other_tiles * other) / (2 * processors))
+        return slowed * longest + 0.1 * deep + 0.04 * blocks
 
     fewest = -(-depth // MAX_SHARE)
-    return min(range(fewest, fewest + 30), key=steps)
+    return min(range(fewest, max(fewest, 2 * processors // tiles) + 1), key=steps)
 
 
 def transposing_pays(dtype: np.dtype, steps: int, features: int, hidden: int) -> bool:

@@ -49,9 +49,8 @@ def _pre_tangent(spec: Spec, weights: Weights, inputs: Inputs, residuals: Residu
     xs, h, like = inputs.xs, residuals.entry[-1], residuals.pre
     given = Factors(weights.w_ih, None if d.w_ih is None else xs, h, spec.cell.valid(inputs.extras))
     steps, rows, features = xs.shape
-    problem = spec.problem(steps, rows, 0 if weights.w_ih is None else features, h.shape[-1], xs.dtype, given.valid)
-    rules = tuning.float16_suits, tuning.packing_suits, tuning.tf32_pays
-    own = spec.implementation == "pallas" and xs.size and any(rule(problem) for rule in rules)
+    problem = spec.problem(steps, rows, 0 if weights.w_ih is None else features, h.shape[-1], xs.dtype)
+    own = spec.implementation == "pallas" and xs.size and (tuning.float16_suits(problem) or tuning.tf32_suits(problem))
     pre = (matmul_primitive if own and jax.tree.leaves((d.w_ih, d.w_hh)) else matmuls).pre_tangent(spec, given, d)
     return jax.tree.map(lambda like, part: jnp.zeros_like(like) if part is None else part, like, pre)
 

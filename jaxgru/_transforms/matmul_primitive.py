@@ -122,8 +122,9 @@ def with_kernels(call: MatmulCall, operands: Sequence[Aval]) -> Flat | None:
     order, sets = own + [a for a in range(len(sizes)) if a not in own], math.prod(sizes[a] for a in own)
     (steps, inner, hidden), outer = given.h.shape[-3:], math.prod(sizes[a] for a in order[len(own) :])
     features = 0 if given.w_ih is None else given.w_ih.shape[-2]
-    problem = call.spec.problem(steps, outer * inner, features, hidden, given.h.dtype, given.valid)._replace(sets=sets)
-    if not (tuning.float16_pays(problem) or tuning.packing_pays(problem) or tuning.tf32_pays(problem)):
+    problem = call.spec.problem(steps, outer * inner, features, hidden, given.h.dtype)
+    problem = problem._replace(sets=sets, ragged=given.valid is not None)
+    if not tuning.float16_pays(problem) and not tuning.tf32_pays(problem):
         return None
 
     indices, _ = call.tree.unflatten(range(len(operands)))

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxgru import _compat
 from jaxgru._cells.backward import add_wanted, after_matmul, before_matmul
 from jaxgru._cells.cell import Cell, Extras, SparseTiles, Tiles
+from jaxgru._cells.masking import zero_padding
 from jaxgru._cells.problem import (
     Gradients,
     Inputs,
@@ -56,7 +57,7 @@ def step_fwd(
     cell: Cell, state: Tiles, entry: Tiles, pre: Tiles, extras: Extras, dtype: DTypeLike
 ) -> tuple[Tiles, tuple[Tiles, Residuals]]:
     """A step from its pre-activations on: the state that leaves it, and its outputs and residuals in `dtype`."""
-    step = cell.step_fwd(state, entry, pre, extras)
+    step, pre = cell.step_fwd(state, entry, pre, extras), zero_padding(pre, cell.valid(extras))
     return step.state, (floats_as(step.outputs, dtype), Residuals(floats_as(entry, dtype), _pack(cell, pre, dtype)))
 
 

@@ -115,7 +115,7 @@ def forward(
     """One step and, with `save`, the residuals."""
     cell, (sets, outer, _, inner, features) = pointwise.in_kernel(spec).cell, inputs.xs.shape
     rows, hidden, projected = outer * inner, weights.w_hh.shape[1], weights.w_ih is None
-    packed, columns = _side_by_side(_rows(spec.cell, spec.masked(inputs), save))
+    packed, columns = _side_by_side(_rows(spec.cell, inputs, save))
 
     def kernel(thread: threads.Thread, refs: Any, _: None, output_refs: Any, scratch: jax.Ref) -> None:
         (weight_refs, row_ref), zero = refs, threads.zeros(VECTOR)

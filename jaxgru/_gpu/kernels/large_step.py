@@ -87,7 +87,7 @@ def forward(
     config: LargeStep, spec: Spec, weights: Weights, inputs: Inputs, save: bool
 ) -> tuple[Outputs, Residuals | None]:
     """One step and, with `save`, the residuals."""
-    (sets, outer, _, inner, _), inputs = inputs.xs.shape, spec.masked(inputs)
+    sets, outer, _, inner, _ = inputs.xs.shape
     carry, x, extras = jax.tree.map(lambda x: x.reshape(sets, outer * inner, -1), floats_as(inputs, jnp.float32))
     entry = spec.cell.enter_fwd(carry, extras)
     if weights.w_ih is None:

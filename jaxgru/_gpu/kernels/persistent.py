@@ -59,12 +59,9 @@ def forward(
 
             def leave() -> tuple[Tiles, Tiles]:
                 gi, per_step, factor = loop.inputs(i)
-                gi = pointwise.scaled(gi, factor)
-                if config.skips:
-                    gi = zero_padding(gi, cell.valid(extras(per_step)))
-                pre = Bias(bias()).added_to(cell.merge(gi, loop.exchange.collect(i)))
-                new = cell.step_fwd(state, entry, pre, extras(per_step))
-                tiles = (*new.outputs, *pre * save)
+                pre = Bias(bias()).added_to(cell.merge(pointwise.scaled(gi, factor), loop.exchange.collect(i)))
+                new = cell.step_fwd(state, entry, pre, mine := extras(per_step))
+                tiles = (*new.outputs, *zero_padding(pre * save, cell.valid(mine)))
                 if not late:
                     store_all(results, loop.writing(i), tiles)
                 return new.state, tiles if late else ()
@@ -79,7 +76,7 @@ def forward(
         loop.leave(written.outputs.carry, state)
         loop.zero_skipped((written.outputs.ys, written.entry, gates, written.apart))
 
-    gi, gi_factors = matmuls.project(spec, weights, inputs, mask=not config.skips)
+    gi, gi_factors = matmuls.project(spec, weights, inputs)
     extras = pointwise.as_words(inputs.extras)
     given = _ForwardInputs(weights.b_ih, weights.b_hh, inputs.carry, extras, None if save else gi, gi_factors)
     launch = Launch(config, spec, weights.w_hh, inputs.xs, inputs.extras, backward=False)
@@ -152,7 +149,7 @@ def backward(config: Persistent, spec: Spec, w_hh: Array, at: Linearized) -> Gra
         dstate, dconstants = loop.resume(sums.dstate, given.seed.carry), iter(loop.resume(sums.dconstants))
         start = _Totals(dstate, jax.tree.map(lambda _: next(dconstants), sums.dconstants), loop.resume(sums.dbias))
         loop.leave(sums, loop.run(step, start, prepare=lambda inputs: (inputs, cell.activations(*read(inputs)[:2]))))
-        loop.zero_skipped((dpre, dper_step))
+        loop.zero_skipped(dper_step)  # `dpre` is zero there already, as the pre-activations are.
 
     def streams(given: _BackwardInputs, pre: Pre) -> Any:
         return given.entry, pre, given.extras.per_step, given.seed.ys

@@ -210,7 +210,7 @@ class TimeLoop:
             place = self.writing(jnp.where(self._first + step < total, step, step - total))
             store_all(sequences, place, self.zeros(sequences))
 
-        if self._config.skips:
+        if self._config.skips and jax.tree.leaves(sequences):
             count = jnp.where(self.stop == self._steps, total - self._steps, 0)
             self.owning(lambda: threads.loop(0, count, write, None))
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxgru._cells.activations import EXACT, Activations
 from jaxgru._cells.backward import before_matmul, inputs_read
 from jaxgru._cells.cell import Cell, Extras, Tiles
+from jaxgru._cells.masking import zero_padding
 from jaxgru._cells.problem import Inputs, Linearized, Outputs, Pre, Residuals, Spec, is_float
 from jaxgru._gpu.lib import ptx
 from jaxgru._gpu.lib.memory import Place, Table, store_all
@@ -76,7 +77,7 @@ def step_fwd(
     """The state after a step. Writes the outputs, and `pre` to those tables of `saved` that are not `None`."""
     step = cell.step_fwd(state, entry, pre, extras)
     store_all(ys, at, step.outputs)
-    store_all(saved, at, pre)
+    store_all(saved, at, zero_padding(pre, cell.valid(extras)))
     return step.state
 
 

@@ -4,39 +4,45 @@ Sequences are (sets, rows, width), with time among the rows.
 """
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from jaxgru._cells.problem import Factors, Inputs, MatmulSeed, Pre, Problem, Spec, Weights, where_valid
 from jaxgru._gpu import tuning
+from jaxgru._gpu.lib.packing import Packing
 from jaxgru._gpu.matmuls import float16, tf32
 
 
-def project(spec: Spec, weights: Weights, inputs: Inputs, mask: bool = True) -> tuple[Array, Array | None]:
+def project(spec: Spec, weights: Weights, inputs: Inputs) -> tuple[Array, Array | None]:
     """`xs @ w_ih` in the kernels' layout, and a factor for each row, if the kernel is to multiply it by one.
 
-    With `mask` it is zero in the padding. Without, it may be anything there, even memory that was never written.
+    In the padding it may hold anything, even memory that was never written.
     """
     (sets, outer, steps, inner, features), hidden = inputs.xs.shape, weights.w_hh.shape[1]
-    xs, valid = (spec.masked(inputs).xs, None) if mask else (inputs.xs, spec.cell.valid(inputs.extras))
-    problem = spec.problem(steps, outer * inner, features, hidden, xs.dtype, valid)._replace(sets=sets)
-    in_float16, packed = tuning.float16_pays(problem), features > 0 and tuning.packing_pays(problem)
+    valid, rows = spec.cell.valid(inputs.extras), outer * inner
+    problem = spec.problem(steps, rows, features, hidden, inputs.xs.dtype)._replace(sets=sets, ragged=valid is not None)
+    in_float16, packed = tuning.float16_projection_pays(problem), features > 0 and tuning.packing_pays(problem)
     if weights.w_ih is None or not (in_float16 or packed or tuning.tf32_projection_pays(problem)):
-        return jax.vmap(spec.project)(xs, weights.w_ih), None
-    rows, valid = jax.tree.map(lambda x: x.reshape(sets, outer * steps * inner, x.shape[-1]), (xs, valid))
+        return jax.vmap(spec.project)(inputs.xs, weights.w_ih), None
+    xs, valid = jax.tree.map(lambda x: x.reshape(sets, steps * rows, -1), (inputs.xs, valid))
     results: tuple[Array, Array | None]
     if in_float16:
-        results = float16.project(spec.cell, rows, weights.w_ih, valid)
+        results = float16.project(spec.cell, xs, weights.w_ih, valid)
     else:
-        results = tf32.project(spec.cell, rows, weights.w_ih, tf32.Packing.of(valid) if packed else None), None
-    return jax.tree.map(lambda x: x.reshape(*xs.shape[:-1], -1), results)
+        results = tf32.project(spec.cell, xs, weights.w_ih, Packing.of(valid) if packed else None), None
+    return jax.tree.map(lambda x: x.reshape(*inputs.xs.shape[:-1], -1), results)
 
 
 def gradients(spec: Spec, problem: Problem, wanted: MatmulSeed, given: Factors, dpre: Pre) -> MatmulSeed:
     """The gradients that have a shape in `wanted`, which include a weight's."""
-    options = spec.device.processors, tuning.one_launch_pays(problem)
+    cell, processors = spec.cell, spec.device.processors
     if tuning.packing_pays(problem):
-        return tf32.gradients(spec.cell, wanted, given, dpre, *options, tf32.Packing.of(given.valid))
+        return tf32.gradients(cell, wanted, given, dpre, processors, Packing.of(given.valid))
     given = given._replace(xs=where_valid(given.valid, given.xs))
     if tuning.float16_pays(problem):
-        return float16.gradients(spec.cell, wanted, given, dpre)
-    return tf32.gradients(spec.cell, wanted, given, dpre, *options)
+        return float16.gradients(cell, wanted, given, dpre)
+    if wanted.xs is None or given.w_ih is None or tuning.tf32_projection_pays(problem):
+        return tf32.gradients(cell, wanted, given, dpre, processors)
+    # The inputs' gradient waits for the weights', so that it can have the memory that they no longer need.
+    found = tf32.gradients(cell, wanted._replace(xs=None), given, dpre, processors)
+    found, gates = lax.optimization_barrier((found, dpre.gates))
+    return found._replace(xs=jax.vmap(spec.dot)(gates, given.w_ih.mT))

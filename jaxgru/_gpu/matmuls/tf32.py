@@ -2,17 +2,17 @@
 
 XLA takes six launches for these gradients, computes columns of a GRU's that nobody wants, and spends most of a layer's
 compile time on tuning them. The weights' gradients are small and very deep, so each block takes a share of the rows,
-and XLA adds up the shares. With a `Packing`, they take only the rows that are not padding.
+and XLA adds up the shares. With a `Packing`, both kernels take only the rows that are not padding.
 """
 
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
 from jaxgru._cells.cell import Cell
 from jaxgru._cells.problem import Factors, MatmulSeed, Pre
@@ -20,29 +20,8 @@ from jaxgru._gpu import tuning
 from jaxgru._gpu.configs import TILE, TILE_DEPTH
 from jaxgru._gpu.lib import threads, tiles
 from jaxgru._gpu.lib.memory import divide, launch, lookup
+from jaxgru._gpu.lib.packing import Packing
 from jaxgru._gpu.lib.tiles import Window
-
-
-class Packing(NamedTuple):
-    """A ragged batch's rows with the valid ones first. No row is moved.
-
-    Attributes:
-        order: (sets, rows, 1), indices among the rows of all the sets.
-        counts: (sets, 1, 1), the number of valid rows.
-    """
-
-    order: Any
-    counts: Any
-
-    @classmethod
-    def of(cls, valid: Any) -> "Packing":
-        sets, rows, _ = valid.shape
-        index = lax.iota(jnp.int32, sets * rows).reshape(valid.shape)
-        so_far = jnp.cumsum(valid, 1, jnp.int32)
-        counts = so_far[:, -1:]
-        place = jnp.where(valid, index[:, :1] + so_far - 1, index + counts - so_far)
-        order = jnp.zeros(sets * rows, jnp.int32).at[place].set(index, unique_indices=True, mode="promise_in_bounds")
-        return cls(order.reshape(valid.shape), counts)
 
 
 def _valid_rows(packing: Packing | None, weight_set: Array, rows: int) -> tuple[Any, jax.Ref | None]:
@@ -90,31 +69,20 @@ def _times_weights(
         threads.when(None if packing is None else top < count, partial(work, steps))
 
 
-def project(cell: Cell, xs: Array, w: Array, packing: Packing | None = None, transposed: bool = False) -> Array:
-    (sets, rows, _), width = xs.shape, w.shape[-2 if transposed else -1]
+def project(cell: Cell, xs: Array, w_ih: Array, packing: Packing | None = None) -> Array:
+    (sets, rows, _), width = xs.shape, w_ih.shape[-1]
 
     def kernel(thread: threads.Thread, given: Any, _: None, result: jax.Ref, ring: jax.Ref) -> None:
-        _times_weights(thread, ring, thread.cluster, sets, (*given, result), transposed)
+        _times_weights(thread, ring, thread.cluster, sets, (*given, result), transposed=False)
 
-    name = f"jaxgru_{cell.name.lower()}_{'input_gradient' if transposed else 'projection'}"
-    result = ShapeDtypeStruct((sets, rows, width), jnp.float32)
-    return _launch(kernel, name, sets * _count(rows) * _count(width), (xs, w, packing), result)
+    name, blocks = f"jaxgru_{cell.name.lower()}_projection", sets * _count(rows) * _count(width)
+    return _launch(kernel, name, blocks, (xs, w_ih, packing), ShapeDtypeStruct((sets, rows, width), jnp.float32))
 
 
 def gradients(
-    cell: Cell,
-    wanted: MatmulSeed,
-    given: Factors,
-    dpre: Pre,
-    processors: int,
-    one_launch: bool = True,
-    packing: Packing | None = None,
+    cell: Cell, wanted: MatmulSeed, given: Factors, dpre: Pre, processors: int, packing: Packing | None = None
 ) -> MatmulSeed:
-    """The first blocks take the weights' gradients. The rest, or else a second launch, take that of the inputs."""
-    if not one_launch and wanted.xs is not None and given.w_ih is not None:
-        found = gradients(cell, wanted._replace(xs=None), given, dpre, processors, packing=packing)
-        found, gates = lax.optimization_barrier((found, dpre.gates))
-        return found._replace(xs=project(cell, gates, given.w_ih, packing, transposed=True))
+    """The first blocks take the weights' gradients, and the rest that of the inputs."""
     (sets, rows, hidden), width = given.h.shape, dpre.gates.shape[-1]
     operands = None if wanted.w_ih is None else given.xs, None if wanted.w_hh is None else given.h
     heights, summed = tuple(0 if x is None else x.shape[-1] for x in operands), cell.summed * hidden
