@@ -135,7 +135,7 @@ def test_nan_stays_in_its_row_and_episode(cell, run, hidden):
 def test_the_padding_is_never_read(cell, run, options):
     problem = draw(cell)._replace(lengths=np.array([6, 0, 3, 1], np.int32))
     padding = np.arange(6)[:, None] >= problem.lengths
-    poisoned = problem._replace(xs=np.where(padding[..., None], np.nan, problem.xs), reset=problem.reset | padding)
+    poisoned = problem.nan_padded()._replace(reset=problem.reset | padding)
     (carry, ys), grads = got = run(poisoned, **options)
     assert_equal(got, run(problem, **options))
     assert not np.asarray(ys)[padding].any()

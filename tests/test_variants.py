@@ -78,9 +78,7 @@ def solve(layer, problem, **options):
 def test_values_and_gradients(cell, absent, options):
     problem = draw(cell).without(*absent)
     wanted = expected(problem, reverse="reverse" in options, soft=options is SOFT)
-    if problem.lengths is not None:
-        problem.xs[np.arange(6)[:, None] >= problem.lengths] = np.nan
-    assert_close(solve(cell.layer, problem, **options), wanted, 1e-5)
+    assert_close(solve(cell.layer, problem.nan_padded(), **options), wanted, 1e-5)
 
 
 @pytest.mark.gpu

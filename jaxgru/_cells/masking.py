@@ -14,6 +14,7 @@ from jaxgru._cells.activations import EXACT, RATIONAL, Activations, stored
 from jaxgru._cells.cell import Cell, Extras, SparseTiles, Step, Tiles
 from jaxgru._cells.derive import activation_differentiated, activation_for_kernels
 from jaxgru._cells.equations import Equations
+from jaxgru._cells.problem import zero_padding
 
 Flag = Bool[Array, "*#tile"] | None
 
@@ -32,10 +33,6 @@ def reset_bwd(dstate: Tiles, reset: Flag) -> tuple[Tiles, SparseTiles]:
     """The gradients of the state before a reset, and of the initial state."""
     zeros = (None,) * len(dstate)
     return (dstate, zeros) if reset is None else (_select(reset, zeros, dstate), _select(reset, dstate, zeros))
-
-
-def zero_padding(tiles: Tiles, valid: Flag) -> Tiles:
-    return tiles if valid is None else _select(valid, tiles, (None,) * len(tiles))
 
 
 def hold(new: Tiles, old: Tiles, valid: Flag) -> Tiles:

@@ -61,7 +61,7 @@ class Spec:
 
     def masked(self, inputs: "Inputs") -> "Inputs":
         """With zeros for `xs` in the padding, where it may hold anything."""
-        return inputs._replace(xs=where_valid(self.cell.valid(inputs.extras), inputs.xs))
+        return inputs._replace(xs=zero_padding(inputs.xs, self.cell.valid(inputs.extras)))
 
     def problem(self, steps: int, rows: int, features: int, hidden: int, dtype: DTypeLike) -> "Problem":
         """This call at these sizes, as the kernels would take it."""
@@ -201,9 +201,9 @@ def total(terms: SparseTiles | list[Array], like: Array) -> Array:
     return sum(rest, first)
 
 
-def where_valid(valid: Array | None, x: Any) -> Any:
-    """A sequence with zeros in the padding. Either argument may be `None`."""
-    return x if valid is None or x is None else jnp.where(valid, x, 0)
+def zero_padding(tree: Any, valid: Array | None) -> Any:
+    """Tiles or sequences, with zeros where `valid` is false."""
+    return tree if valid is None else jax.tree.map(lambda x: jnp.where(valid, x, 0.0), tree)
 
 
 def is_float(x: Any) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import layout
 
-from jaxgru._cells.problem import Factors, MatmulSeed, Pre, Spec, where_valid
+from jaxgru._cells.problem import Factors, MatmulSeed, Pre, Spec, zero_padding
 from jaxgru._gpu import tuning
 
 
@@ -33,9 +33,9 @@ def pre_tangent(spec: Spec, given: Factors, d: MatmulSeed) -> Pre:
     """Linear in `d`. A part that no tangent reaches is `None`."""
     cell, (steps, _, hidden), gates, apart = spec.cell, given.h.shape, [], []
     if d.xs is not None:
-        gates.append(spec.project(where_valid(given.valid, d.xs), given.w_ih))
+        gates.append(spec.project(zero_padding(d.xs, given.valid), given.w_ih))
     if d.w_ih is not None:
-        gates += _products(spec, where_valid(given.valid, given.xs), [d.w_ih], hidden)
+        gates += _products(spec, zero_padding(given.xs, given.valid), [d.w_ih], hidden)
     if d.w_hh is not None:
         summed = cell.summed * hidden
         # Zero columns, not a narrower matmul, whose transpose would first copy a slice of the largest array.

@@ -10,7 +10,6 @@ from jax.typing import DTypeLike
 from jaxgru import _compat
 from jaxgru._cells.backward import add_wanted, after_matmul, before_matmul
 from jaxgru._cells.cell import Cell, Extras, SparseTiles, Tiles
-from jaxgru._cells.masking import zero_padding
 from jaxgru._cells.problem import (
     Gradients,
     Inputs,
@@ -23,6 +22,7 @@ from jaxgru._cells.problem import (
     floats_as,
     join,
     split,
+    zero_padding,
 )
 
 UNROLL = 8  # An accelerator pays for every turn of a loop.

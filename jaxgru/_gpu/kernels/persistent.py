@@ -11,8 +11,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxgru._cells.backward import Halfway, add_wanted, after_matmul, before_matmul
 from jaxgru._cells.cell import Extras, SparseTiles, Tiles
-from jaxgru._cells.masking import zero_padding
-from jaxgru._cells.problem import Gradients, Inputs, Linearized, Outputs, Pre, Residuals, Spec, Weights
+from jaxgru._cells.problem import Gradients, Inputs, Linearized, Outputs, Pre, Residuals, Spec, Weights, zero_padding
 from jaxgru._gpu import matmuls
 from jaxgru._gpu.configs import Persistent
 from jaxgru._gpu.kernels.time_loop import Launch, Step, TimeLoop

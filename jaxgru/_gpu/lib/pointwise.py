@@ -11,8 +11,7 @@ from jax.typing import DTypeLike
 from jaxgru._cells.activations import EXACT, Activations
 from jaxgru._cells.backward import before_matmul, inputs_read
 from jaxgru._cells.cell import Cell, Extras, Tiles
-from jaxgru._cells.masking import zero_padding
-from jaxgru._cells.problem import Inputs, Linearized, Outputs, Pre, Residuals, Spec, is_float
+from jaxgru._cells.problem import Inputs, Linearized, Outputs, Pre, Residuals, Spec, is_float, zero_padding
 from jaxgru._gpu.lib import ptx
 from jaxgru._gpu.lib.memory import Place, Table, store_all
 

@@ -6,7 +6,7 @@ Sequences are (sets, rows, width), with time among the rows.
 import jax
 from jax import Array, lax
 
-from jaxgru._cells.problem import Factors, Inputs, MatmulSeed, Pre, Problem, Spec, Weights, where_valid
+from jaxgru._cells.problem import Factors, Inputs, MatmulSeed, Pre, Problem, Spec, Weights, zero_padding
 from jaxgru._gpu import tuning
 from jaxgru._gpu.lib.packing import Packing
 from jaxgru._gpu.matmuls import float16, tf32
@@ -37,7 +37,7 @@ def gradients(spec: Spec, problem: Problem, wanted: MatmulSeed, given: Factors, 
     cell, processors = spec.cell, spec.device.processors
     if tuning.packing_pays(problem):
         return tf32.gradients(cell, wanted, given, dpre, processors, Packing.of(given.valid))
-    given = given._replace(xs=where_valid(given.valid, given.xs))
+    given = given._replace(xs=zero_padding(given.xs, given.valid))
     if tuning.float16_pays(problem):
         return float16.gradients(cell, wanted, given, dpre)
     if wanted.xs is None or given.w_ih is None or tuning.tf32_projection_pays(problem):
