@@ -1,6 +1,7 @@
 """The projection and the gradients' matmuls in scaled float16: their accuracy, their range and their transforms."""
 
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
+from jaxgru._cells.problem import Factors, MatmulSeed, Pre
 from jaxgru._gpu import tuning
 from jaxgru._gpu.configs import PerStep
 from jaxgru._transforms import matmul_primitive
@@ -41,11 +43,13 @@ def narrowings(launches, monkeypatch):
 
     seen = []
 
-    def narrow_rows(name, arrays, valid=None):
-        arrays = [x if valid is None else jnp.where(valid, x, 0) for x in arrays]
-        scale, inverse = scaling.factors(jnp.abs(jnp.concatenate(arrays, -1)).max(-1, keepdims=True))
-        seen.append(arrays[0].shape[:2])
-        return [jnp.pad(x * scale, [(0, 0), (0, 0), (0, -x.shape[-1] % 16)]).astype("float16") for x in arrays], inverse
+    def narrow_rows(name, x, valid=None, least=None):
+        x = x if valid is None else jnp.where(valid, x, 0)
+        scale, inverse = scaling.factors(
+            jnp.abs(x).max(-1, keepdims=True).clip(None if least is None else least * 2**14)
+        )
+        seen.append(x.shape[:2])
+        return jnp.pad(x * scale, [(0, 0), (0, 0), (0, -x.shape[-1] % 16)]).astype("float16"), inverse
 
     monkeypatch.setattr(narrowing, "narrow_rows", narrow_rows)
     return seen
@@ -88,7 +92,8 @@ def test_emulated(emulator, force, at_any_size, cell, kernel):
     force(kernel)
     with jax.disable_jit():
         check_range(pull_back, cell, 3, 3, 7, 37)
-    assert emulator.launched.count("narrow") == 4  # the weights twice, the inputs, and the gates' gradients
+    # The weights twice, the inputs, and the gates' gradients, of which a GRU has two arrays.
+    assert emulator.launched.count("narrow") == (5 if cell is GRU else 4)
 
 
 def test_the_narrowing_kernel_on_rows_that_take_a_block(emulator):
@@ -96,11 +101,53 @@ def test_the_narrowing_kernel_on_rows_that_take_a_block(emulator):
 
     rng, valid = np.random.default_rng(0), np.array([[1, 0, 1], [1, 1, 0]], bool)[..., None]
     sizes = np.float32(10) ** rng.integers(-30, 30, (2, 3, 1)).astype("f")
-    arrays = [sizes * rng.standard_normal((2, 3, width), np.float32) for width in (WIDEST_FOR_A_WARP - 1, 6)]
-    narrow, factors = narrow_rows("jaxgru_gru_narrow", list(map(jnp.asarray, arrays)), jnp.asarray(valid))
-    for got, x in zip(narrow, arrays, strict=True):
-        padded = np.pad(valid * x / sizes, [(0, 0), (0, 0), (0, -x.shape[-1] % 16)])
+    x = sizes * rng.standard_normal((2, 3, WIDEST_FOR_A_WARP + 5), np.float32)
+    narrow_it = partial(narrow_rows, "jaxgru_gru_narrow", jnp.asarray(x), jnp.asarray(valid))
+    padded, own = np.pad(valid * x / sizes, [(0, 0), (0, 0), (0, 11)]), narrow_it()
+    least = own[1] * np.float32([1, 0.25, 4])[:, None]
+    shared = narrow_it(least=least)
+    np.testing.assert_array_equal(shared[1], np.maximum(own[1], least))
+    for got, factors in (own, shared):
         np.testing.assert_allclose(np.float32(got) * (factors / sizes), padded, rtol=2**-11 + 1e-6)
+
+
+def check_gates_of_unlike_sizes(gradients, summed, inputs_apart, recurrent_apart, rows=12, hidden=5):
+    """In each row, the gradients of the gates that only the state feeds are up to 1e6 times the others, or 1e-6."""
+    rng, counts = np.random.default_rng(0), (summed + inputs_apart, summed + recurrent_apart)
+    sizes = {"summed": summed, "recurrent_apart": recurrent_apart, "input_gates": counts[0]}
+    cell = SimpleNamespace(name="Cell", recurrent_gates=counts[1], **sizes)
+    widths = 3, hidden, counts[0] * hidden, recurrent_apart * hidden
+    xs, h, gates, apart = (rng.standard_normal((rows, width), np.float32) for width in widths)
+    apart *= np.logspace(-6, 6, rows, dtype=np.float32)[:, None]
+    w_ih = rng.standard_normal((3, counts[0] * hidden), np.float32)
+    given, dpre = jax.tree.map(lambda x: jnp.asarray(x[None]), (Factors(w_ih, xs, h, None), Pre(gates, apart)))
+    dxs, dw_ih, dw_hh = (d[0] for d in gradients(cell, MatmulSeed(True, True, True), given, dpre))
+    gates, apart, edge = np.float64(gates), np.float64(apart), summed * hidden
+    wanted = gates @ w_ih.T, xs.T @ gates, h.T @ gates[:, :edge], h.T @ apart
+    assert_close((dxs, dw_ih, dw_hh[:, :edge], dw_hh[:, edge:]), wanted, TF32)
+
+
+KINDS_OF_GATES = pytest.mark.parametrize("counts", [(2, 1, 1), (1, 0, 2), (0, 1, 1), (1, 2, 1)], ids=str)
+
+
+@KINDS_OF_GATES
+def test_gates_of_unlike_sizes_emulated(emulator, counts):
+    from jaxgru._gpu.matmuls import float16
+
+    with jax.disable_jit():
+        check_gates_of_unlike_sizes(float16.gradients, *counts)
+    assert emulator.launched.count("narrow") == 3
+
+
+@pytest.mark.gpu
+@KINDS_OF_GATES
+def test_gates_of_unlike_sizes_on_a_card(counts):
+    from jaxgru._gpu.matmuls import float16
+
+    def jitted(cell, wanted, *arrays):
+        return jax.jit(partial(float16.gradients, cell, wanted))(*arrays)
+
+    check_gates_of_unlike_sizes(jitted, *counts, rows=1000, hidden=701)
 
 
 def test_range(narrowed, cell):

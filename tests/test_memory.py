@@ -59,13 +59,13 @@ def test_remat_saves_memory_on_a_long_sequence():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "ragged", "most"),
-    [((100, 1200, 128, 128), False, 4.7), ((300, 400, 256, 256), True, 5.5), ((30, 640, 1024, 1024), False, 6.8)],
+    [((100, 1200, 128, 128), False, 4.7), ((300, 400, 256, 256), True, 5.5), ((30, 640, 1024, 1024), False, 5.8)],
     ids=["many rows", "packed", "per step, in float16"],
 )
 def test_training_holds_little_but_the_residuals(shape, ragged, most):
     """`most` counts temporary arrays of T × B × H.
 
-    A GRU saves five, and the copy in float16 is two more. Unless the rows are packed, `dxs` takes the place of one.
+    A GRU saves five, and the copies in float16 add one. Unless the rows are packed, `dxs` takes the place of one.
     """
     params, xs = draw(GRU, 1, 1, *shape[2:]).params, jax.ShapeDtypeStruct(shape[:3], "float32")
 

@@ -5,12 +5,11 @@ the other operand before it is scaled in turn. So each row of a sequence, and ea
 term loses precision only below 2**-29 of the largest in the sums of that row or feature.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgru._cells.cell import Cell
-from jaxgru._cells.problem import Factors, MatmulSeed, Pre, join
+from jaxgru._cells.problem import Factors, MatmulSeed, Pre
 from jaxgru._gpu.lib import narrowing, scaling
 
 
@@ -18,43 +17,51 @@ def _multiply(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
 
 
-def _unmerged(x: Array) -> tuple[Array, Array]:
-    """An operand for two matmuls. XLA would make them one, and copy their other operands side by side."""
-    return lax.optimization_barrier((x, x))
-
-
-def _narrow(cell: Cell, arrays: list[Array], **options: Array | None) -> tuple[list[Array], Array]:
-    return narrowing.narrow_rows(f"jaxgru_{cell.name.lower()}_narrow", arrays, **options)
+def _narrow(cell: Cell, x: Array, **options: Array | None) -> tuple[Array, Array]:
+    return narrowing.narrow_rows(f"jaxgru_{cell.name.lower()}_narrow", x, **options)
 
 
 def project(cell: Cell, xs: Array, w_ih: Array, valid: Array | None) -> tuple[Array, Array]:
     """`xs @ w_ih`, but for a factor for each row."""
-    (w,), w_factors = _narrow(cell, [w_ih])
-    (xs,), factors = _narrow(cell, [xs], valid=valid, multipliers=w_factors[..., 0])
+    w, w_factors = _narrow(cell, w_ih)
+    xs, factors = _narrow(cell, xs, valid=valid, multipliers=w_factors[..., 0])
     w = jnp.pad(w[..., : w_ih.shape[-1]], [(0, 0), (0, xs.shape[-1] - w.shape[1]), (0, 0)])
     return _multiply("snk,skj->snj", xs, w), factors
 
 
+def _recurrent(cell: Cell, hidden: int, gates: Array, apart: Array) -> Array:
+    """`gates` with `apart` written over the columns that only the inputs feed, so that one matmul serves `w_hh`."""
+    missing = max(cell.recurrent_gates * hidden - gates.shape[-1], 0)
+    gates, apart = jnp.pad(gates, [(0, 0), (0, 0), (0, missing)]), apart[..., : cell.recurrent_apart * hidden]
+    return lax.dynamic_update_slice_in_dim(gates, apart.astype(gates.dtype), cell.summed * hidden, axis=2)
+
+
 def gradients(cell: Cell, wanted: MatmulSeed, given: Factors, dpre: Pre) -> MatmulSeed:
-    hidden, (parts, tree) = given.h.shape[-1], jax.tree.flatten(dpre)
-    parts, factors = _narrow(cell, parts, valid=given.valid)
-    gates, apart = jax.tree.unflatten(tree, parts)
+    """The barriers order the work so that each large array can have the memory of one that is no longer needed."""
+    hidden, wide, apart, least = given.h.shape[-1], dpre.gates, None, None
+    if wanted.w_hh is not None and cell.recurrent_apart:
+        assert dpre.apart is not None
+        (apart, least), wide = lax.optimization_barrier((_narrow(cell, dpre.apart, valid=given.valid), wide))
+    gates, factors = _narrow(cell, wide, valid=given.valid, least=least)
 
     def of_inputs(gates: Array) -> Array:
         if given.w_ih is None:
             return dpre.gates
-        (w,), w_factors = _narrow(cell, [given.w_ih])
+        w, w_factors = _narrow(cell, given.w_ih)
         return _multiply("snj,skj->snk", gates, w) * factors * w_factors.mT
 
-    def of_weights(x: Array, *parts: tuple[Array, int]) -> Array:
-        x, largest = scaling.narrow(x * factors, 1)
-        pairs = zip(_unmerged(x), parts, strict=False)
-        products = [_multiply("snk,snj->skj", x, d)[..., : count * hidden] for x, (d, count) in pairs if count]
-        return join(products) * scaling.factors(largest)[1].mT
+    def operand(x: Array, gradient: object) -> tuple[Array, Array] | None:
+        return None if gradient is None else scaling.narrow(x * factors, 1)
 
-    for_w_ih, for_w_hh = _unmerged(gates)
-    return MatmulSeed(
-        None if wanted.xs is None else of_inputs(gates),
-        None if wanted.w_ih is None else of_weights(given.xs, (for_w_ih, cell.input_gates)),
-        None if wanted.w_hh is None else of_weights(given.h, (for_w_hh, cell.summed), (apart, cell.recurrent_apart)),
-    )
+    def of_weights(narrowed: tuple[Array, Array], gates: Array, count: int) -> Array:
+        x, largest = narrowed
+        return _multiply("snk,snj->skj", x, gates)[..., : count * hidden] * scaling.factors(largest)[1].mT
+
+    gates, xs, h = lax.optimization_barrier((gates, operand(given.xs, wanted.w_ih), operand(given.h, wanted.w_hh)))
+    dxs = None if wanted.xs is None else of_inputs(gates)
+    dw_ih = None if xs is None else of_weights(xs, gates, cell.input_gates)
+    # This one also keeps XLA from making the weights' two matmuls one, and copying their operands side by side.
+    gates, dxs, dw_ih = lax.optimization_barrier((gates, dxs, dw_ih))
+    if apart is not None and least is not None:
+        gates = _recurrent(cell, hidden, gates, apart.astype(jnp.float32) * (least / factors))
+    return MatmulSeed(dxs, dw_ih, None if h is None else of_weights(h, gates, cell.recurrent_gates))
