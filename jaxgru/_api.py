@@ -48,8 +48,9 @@ def gru(
         activation_fn: One in place of the tanh.
 
     Returns:
-        The final carry, in the dtype of the one given, and the outputs `(T, *batch, H)`, in the promoted dtype of
-        `xs` and the parameters.
+        The final carry and the outputs `(T, *batch, H)`. The outputs have the promoted dtype of `xs` and the
+        parameters. The carry has the dtype of the one given; after `None`, that of the outputs or float32,
+        whichever is wider.
 
     Examples:
         >>> params = jaxgru.init_gru(jax.random.key(0), 5, 8)

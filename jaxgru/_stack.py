@@ -118,7 +118,8 @@ class Stack:
     def initialize_carry(self, layers: Sequence[Params], batch_shape: int | Sequence[int]) -> Carry:
         """Only the initial states in `layers` are read."""
         batch = checks.batch_shape(batch_shape)
-        accum_dtype = calls.promoted(jnp.dtype(self.options.param_dtype), jnp.dtype("float32"))
+        dtype = self.options.param_dtype if self.options.dtype is None else self.options.dtype
+        accum_dtype = calls.promoted(jnp.dtype(dtype), jnp.dtype("float32"))
         states = [self._cast(_params.initial_states(params)) for params in layers]
         return self._join([carries.initial(learned, self.state_widths, batch, accum_dtype) for learned in states])
 
@@ -145,7 +146,7 @@ class Stack:
                 mask = self._episode_ends(reset, lengths) if index > first else reset
                 options = self._call_options(index) | {"lengths": lengths, "remat": not step and self.remat}
                 call = calls.prepare(
-                    self.kind, self._cast(layers[index]), starts[index], ys, mask, step=step, **options
+                    self.kind, self._cast_params(layers[index]), starts[index], ys, mask, step=step, **options
                 )
                 directions.append((call.plan, call.arguments))
             states, outputs = zip(*calls.each_direction(*directions), strict=True)
@@ -163,7 +164,8 @@ class Stack:
     ) -> dict[str, Explanation]:
         """What serves each layer and direction. The arrays may be only shapes."""
         given, choices = checks.floating("xs", xs), {}
-        layers, starts = jax.eval_shape(lambda layers, carry: (self._cast(layers), self._split(carry)), layers, carry)
+        layers = [jax.eval_shape(self._cast_params, params) for params in layers]
+        starts = jax.eval_shape(self._split, carry)
         dtype = calls.promoted(given, layers) if self.options.dtype is None else self.options.dtype
         first = given if self.options.dtype is None else jax.ShapeDtypeStruct(given.shape, dtype)
         later = jax.ShapeDtypeStruct((*given.shape[:-1], self.directions * self.state_widths[-1]), dtype)
@@ -188,6 +190,14 @@ class Stack:
 
     def _cast(self, tree: Tree) -> Tree:
         return tree if self.options.dtype is None else jax.tree.map(lambda x: jnp.asarray(x, self.options.dtype), tree)
+
+    def _cast_params(self, params: Params) -> Params:
+        if self.options.dtype is None:
+            return params
+        for name, x in params._asdict().items():  # The cast would hide quantised weights from the call's checks.
+            if x is not None:
+                checks.weights(f"params.{name}", x)
+        return self._cast(params)
 
     def _episode_ends(self, reset: ArrayLike | None, lengths: ArrayLike | None) -> Array | None:
         """The reverse direction enters an episode at its last step: the one before a valid step that has a reset."""

@@ -1,7 +1,7 @@
 """Weights in and out of Flax, Keras, ONNX and rl-tools, each run by the library itself where it can be."""
 
+import itertools
 import pickle
-import warnings
 
 import flax.linen as nn
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx, serialization
 
+import jaxgru
 from jaxgru import convert
 from tests import oracle
 from tests.problems import GRU, LSTM, assert_close, assert_equal, draw
@@ -124,10 +125,11 @@ def test_a_reversed_onnx_node_with_an_initial_state(cell):
     attributes |= {"output_sequence": 1, "sequence_lens": None}
     check(ys[:, 0], convert.from_onnx(**weights, **states, **attributes, reverse=True), xs, reverse=True)
     batch_first = {name: x.swapaxes(0, 1) for name, x in states.items()}
-    assert_equal(convert.from_onnx(**weights, **batch_first, **attributes, layout=1), params)
-    assert convert.from_onnx(**weights, **attributes, initial_h=np.zeros((1, 4, 5), "f")).h0 is None
-    with pytest.warns(UserWarning, match="run these weights with reverse=True"):
-        convert.from_onnx(**weights, **attributes, reverse=False)
+    assert_equal(convert.from_onnx(**weights, **batch_first, **attributes, layout=1, reverse=True), params)
+    assert convert.from_onnx(**weights, **attributes, initial_h=np.zeros((1, 4, 5), "f"), reverse=True).h0 is None
+    for stated in ({}, {"reverse": False}):
+        with pytest.raises(ValueError, match="pass reverse=True both to from_onnx and to the layer"):
+            convert.from_onnx(**weights, **attributes, **stated)
 
 
 @pytest.mark.parametrize(
@@ -175,9 +177,14 @@ def test_exported_arrays_are_contiguous_copies(cell, order):
 
 
 def test_a_torch_stack_is_not_cut_in_silence():
+    def weights(layer, reverse):
+        return plain(GRU, seed=2 * layer + reverse)[0]
+
     def state_dict(layers, directions):
-        each = [(i, reverse) for i in range(layers) for reverse in (False, True)[:directions]]
-        return {k: x for i, reverse in each for k, x in convert.to_torch(G, layer=i, reverse=reverse).items()}
+        entries = {}
+        for layer, reverse in itertools.product(range(layers), (False, True)[:directions]):
+            entries |= convert.to_torch(weights(layer, reverse), layer=layer, reverse=reverse)
+        return entries
 
     for sizes, chosen, advice in [
         ((3, 1), {}, "with layer=,"),
@@ -186,11 +193,48 @@ def test_a_torch_stack_is_not_cut_in_silence():
         ((2, 2), {"layer": 0}, "with reverse=,"),
         ((2, 2), {"reverse": False}, "with layer=,"),
     ]:
-        with pytest.warns(UserWarning, match=f"only _l0 is taken. Choose one {advice}"):
-            assert_equal(convert.from_torch(state_dict(*sizes), **chosen), G)
-    with warnings.catch_warnings(action="error"):
-        for sizes, chosen in [((1, 1), {}), ((3, 1), {"layer": 0}), ((2, 2), {"layer": 0, "reverse": False})]:
+        with pytest.raises(ValueError, match=f"from_torch takes one. Choose it {advice}"):
             convert.from_torch(state_dict(*sizes), **chosen)
+    for sizes, chosen, wanted in [
+        ((1, 1), {}, weights(0, False)),
+        ((3, 1), {"layer": 0}, weights(0, False)),
+        ((1, 2), {"reverse": False}, weights(0, False)),
+        ((2, 2), {"layer": 1, "reverse": True}, weights(1, True)),
+    ]:
+        assert_equal(convert.from_torch(state_dict(*sizes), **chosen), wanted)
+
+
+@pytest.mark.parametrize("keeps_dropped_copy", [False, True])
+@pytest.mark.parametrize("holder", ["rnn.module.", "rnn."], ids=["awd-lstm", "fastai"])
+def test_weight_drop_gives_the_raw_weights(cell, holder, keeps_dropped_copy):
+    params, _ = plain(cell)
+    saved = {f"rnn.module.{name}": x for name, x in convert.to_torch(params).items()}
+    raw = saved[f"{holder}weight_hh_l0_raw"] = saved.pop("rnn.module.weight_hh_l0")
+    if keeps_dropped_copy:
+        saved["rnn.module.weight_hh_l0"] = 2 * raw * (np.arange(raw.size).reshape(raw.shape) % 2)
+    assert_equal(convert.from_torch(saved, prefix="rnn.module."), params)
+    with pytest.raises(ValueError, match=r"Pass prefix='rnn\.module\.'\.$"):
+        convert.from_torch(saved, prefix="rnn.")
+
+
+@pytest.mark.parametrize("dtype", [np.int8, jax.numpy.float8_e4m3fn])
+def test_quantised_weights_are_not_to_be_cast(dtype):
+    def quantised(tree):
+        return jax.tree.map(lambda x: (20 * x).astype(dtype), tree)
+
+    xs, variables = plain(GRU)[1], {"params": {"layer_0": without(quantised(G)._asdict(), "h0")}}
+    for call in (
+        lambda: convert.from_torch(quantised(convert.to_torch(G))),
+        lambda: convert.from_flax(quantised(convert.to_flax(G))),
+        lambda: convert.from_keras(quantised(convert.to_keras(G))),
+        lambda: convert.from_onnx(**quantised(convert.to_onnx(L))),
+        lambda: convert.from_rltools(quantised(convert.to_rltools(G))),
+        lambda: jaxgru.gru(quantised(G), None, xs),
+        lambda: jaxgru.linen.GRU(5, dtype="float32").apply(variables, None, xs),
+    ):
+        with pytest.raises(TypeError, match="dequantise them first") as error:
+            call()
+        assert "astype" not in str(error.value)
 
 
 def test_rltools(features, tmp_path):

@@ -117,6 +117,36 @@ def test_dtypes(cell, build, dtype, param_dtype, result):
     assert_close(ys, oracle.run(params, None, xs)[1], 2e-2)
 
 
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ({"dtype": jnp.bfloat16, "num_layers": 2}, jnp.float32),
+        ({"dtype": jnp.float16, "param_dtype": jnp.float16, "bidirectional": True}, jnp.float32),
+        ({"dtype": jnp.bfloat16, "param_dtype": jnp.float64}, jnp.float32),
+        ({"dtype": jnp.float64}, jnp.float64),
+    ],
+)
+@pytest.mark.parametrize("cell", [LSTM], ids=["lstm"])
+def test_the_default_carry_has_the_dtype_of_initialize_carry(cell, options, wanted, x64):
+    module, xs = jaxgru.linen.LSTM(5, **options), draw(cell).xs
+    calls = [partial(module.init_with_output, KEY, None, xs)]
+    if not module.bidirectional:
+        calls.append(partial(module.init_with_output, KEY, None, xs[0], method="step"))
+    carries = [module.initialize_carry(4), *(jax.eval_shape(call)[0][0] for call in calls)]
+    assert {x.dtype for x in jax.tree.leaves(carries)} == {jnp.dtype(wanted)}
+
+
+def test_a_long_memory_steps_on_from_the_default_carry(cell):
+    """The second gate keeps the state. A step then changes it by less than bfloat16 can show."""
+    params = draw(cell).params
+    params = params._replace(b_ih=params.b_ih + 6 * (np.arange(5 * cell.gates) // 5 == 1))
+    params, xs = jax.tree.map(lambda x: jnp.asarray(x, jnp.bfloat16), (params, np.ones((600, 1, 3))))
+    module, wanted = getattr(jaxgru.nnx, cell.name).from_params(params), oracle.run(params, None, xs)[0]
+    for carry, done in ((cell.layer(params, None, xs[:10])[0], 10), (module.step(None, xs[0])[0], 1)):
+        assert {x.dtype for x in jax.tree.leaves(carry)} == {jnp.dtype("float32")}
+        assert_close(lax.scan(module.step, carry, xs[done:])[0], wanted, 2e-2)
+
+
 def test_flax_initializers():
     options = {"kernel_init": nn.initializers.ones, "recurrent_kernel_init": nn.initializers.zeros, "bias_init": NORMAL}
     (params,) = jaxgru.nnx.GRU(3, 5, **options, rngs=nnx.Rngs(0)).get_params()

@@ -99,8 +99,16 @@ def test_weights_that_are_stored_in_parts(cell, wrap):
     assert_close(cell.layer(params, None, xs)[1], theirs(torch.from_numpy(xs))[0].detach().numpy(), 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_quantised_tensors():
+    state_dict = torch.nn.GRU(3, 5).state_dict()
+    state_dict["weight_hh_l0"] = torch.quantize_per_tensor(state_dict["weight_hh_l0"], 0.01, 0, torch.qint8)
+    with pytest.raises(TypeError, match=r"weight_hh_l0 must be .* but got torch.qint8.* dequantise them first"):
+        convert.from_torch(state_dict)
+
+
 def test_what_has_no_counterpart():
-    with pytest.raises(ValueError, match="not those of weight_norm or of pruning"):
+    with pytest.raises(ValueError, match="not those of weight_norm, pruning or weight drop"):
         convert.from_torch(torch.nn.utils.spectral_norm(torch.nn.GRU(3, 5), "weight_hh_l0").state_dict())
     with pytest.raises(TypeError, match="must be GRUParams, but got LSTMParams"):
         jaxgru.nnx.GRU.from_torch(torch.nn.LSTM(3, 5).state_dict())

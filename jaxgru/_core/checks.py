@@ -87,6 +87,21 @@ def floating(name: str, x: object) -> Checked:
     return x
 
 
+def not_float_weights(name: str, dtype: object) -> TypeError:
+    """Unlike other integers, quantised weights must not be cast: that would lose their scale."""
+    return TypeError(
+        f"{name} must be float16, bfloat16, float32 or float64, but got {dtype}. If the weights are quantised,"
+        " dequantise them first, with their scale and zero point."
+    )
+
+
+def weights(name: str, x: object) -> Checked:
+    x = array(name, x)
+    if x.dtype not in FLOATS:
+        raise not_float_weights(name, x.dtype)
+    return x
+
+
 def integers(name: str, x: object) -> Checked:
     x = array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
@@ -135,7 +150,7 @@ def cell_of(params: object, kind: type[Params] | None = None) -> Equations:
 def hidden_size(cell: Equations, params: Params) -> int:
     """Checks the parameters' shapes against each other, and returns `H`."""
     given = {name: x for name, x in params._asdict().items() if x is not None or name in ("w_hh", "w_hr")}
-    shapes = {name: floating(f"params.{name}", x).shape for name, x in given.items()}
+    shapes = {name: weights(f"params.{name}", x).shape for name, x in given.items()}
     w_hh = shapes["w_hh"]
     hint = " To run several sets of weights, use jax.vmap." if len(w_hh) > 2 else ""
     if isinstance(params, ProjectedLSTMParams):

@@ -137,7 +137,7 @@ def _run(plan: Plan, arguments: _Masked) -> Result:
 
     state, (ys,) = (remat.in_chunks if plan.remat else solve)(plan.spec, *problem)
 
-    dtypes = [plan.dtype] * len(state) if carry is None else [s.dtype for s in carry]
+    dtypes = [plan.accum_dtype] * len(state) if carry is None else [s.dtype for s in carry]
     state = tuple(s.astype(dtype).reshape(*batch, s.shape[-1]) for s, dtype in zip(state, dtypes, strict=True))
     ys = ys.reshape(steps, *batch, widths[-1])
     return state, ys[0] if axis is None else jnp.moveaxis(ys, 0, axis)

@@ -9,7 +9,15 @@ import numpy as np
 from jax import Array
 
 from jaxgru._core import checks
-from jaxgru._params import GRUParams, LSTMParams, Params, ProjectedLSTMParams, ResetBeforeGRUParams, initial_fields
+from jaxgru._params import (
+    FLOATS,
+    GRUParams,
+    LSTMParams,
+    Params,
+    ProjectedLSTMParams,
+    ResetBeforeGRUParams,
+    initial_fields,
+)
 
 Tensor = Any  # An array of any library: NumPy, JAX, PyTorch, Keras or h5py.
 Tree = TypeVar("Tree")
@@ -32,11 +40,13 @@ class Stacked(NamedTuple):
 
 def read(name: str, value: Tensor, shape: tuple[int | None, ...] | None) -> Array:
     """Any library's array as a JAX array of this shape, in which `None` is any size."""
-    if hasattr(value, "detach"):  # PyTorch. Its bfloat16 has no NumPy form.
+    if hasattr(value, "detach"):  # PyTorch. Its bfloat16 and its quantised dtypes have no NumPy form.
         value = value.detach().cpu()
+        if str(value.dtype).removeprefix("torch.") not in map(str, FLOATS):
+            raise checks.not_float_weights(name, value.dtype)
         value = jnp.asarray(value.float().numpy(), jnp.bfloat16) if "bfloat16" in str(value.dtype) else value.numpy()
     value = checks.array(name, value)[...]  # reads an NNX variable or an HDF5 dataset
-    value = checks.floating(name, value if isinstance(value, jax.Array) else np.array(value))
+    value = checks.weights(name, value if isinstance(value, jax.Array) else np.array(value))
     if shape is not None and (
         len(value.shape) != len(shape) or any(n not in (None, got) for n, got in zip(shape, value.shape, strict=True))
     ):

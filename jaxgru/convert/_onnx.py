@@ -1,6 +1,5 @@
 """ONNX: transposed weights behind an axis of directions. The gates are z, r, n and i, o, f, g."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,8 +34,11 @@ def _index(direction: str | None, directions: int, reverse: bool | None) -> int:
         raise ValueError(f"R has {directions} directions. Of two, take each with reverse=False and reverse=True.")
     if directions == 1 and reverse and direction != "reverse":
         raise ValueError('reverse is True, but R has one direction, which is forward unless direction="reverse".')
-    if direction == "reverse" and reverse is not None and not reverse:
-        warnings.warn('The node has direction="reverse", so run these weights with reverse=True.', stacklevel=3)
+    if direction == "reverse" and not reverse:
+        raise ValueError(
+            f'reverse must be True for a node with direction="reverse", but got {reverse}. The parameters cannot hold'
+            " a direction, so pass reverse=True both to from_onnx and to the layer."
+        )
     return int(directions == 2 and bool(reverse))
 
 
@@ -116,7 +118,7 @@ def from_onnx(
         R: `(directions, 3H, H)`.
         B: `(directions, 6H)`, or `None`.
         P: An LSTM's peepholes, which must be zero or `None`.
-        reverse: Which of two directions to take.
+        reverse: Which of two directions to take. A node with `direction="reverse"` needs `True`, as the layer does.
         gate_fn, activation_fn: What the layer will be run with, if the node's `activations` are not the defaults.
             They are checked against those. `onnx_activations` gives them.
         **attributes: The node's. A GRU needs `linear_before_reset`: 1 gives `GRUParams`, and ONNX's default, 0,

@@ -1,9 +1,7 @@
 """PyTorch: transposed weights, with the gates in jaxgru's order."""
 
 import re
-import warnings
 from collections.abc import Mapping
-from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +12,7 @@ from jaxgru._params import Params, ProjectedLSTMParams
 from jaxgru.convert._common import Stacked, Tensor, check_keys, contiguous, export, kind_of, read
 
 _FIELDS = {"weight_ih": "w_ih", "weight_hh": "w_hh", "bias_ih": "b_ih", "bias_hh": "b_hh", "weight_hr": "w_hr"}
-# A weight's name, with what `torch.nn.utils` puts around it when it stores the weight in parts.
+# A weight's name, with what `torch.nn.utils` or weight drop puts around it when it stores the weight in another form.
 _KEY = re.compile(
     rf"(?P<prefix>.*?)(?:parametrizations\.)?(?P<name>(?:{'|'.join(_FIELDS)})(?P<suffix>(?:_l\d+(?:_reverse)?)?))"
     r"(?P<part>[._].*)?"
@@ -22,19 +20,6 @@ _KEY = re.compile(
 _WEIGHT_NORM = [("_g", "_v"), (".original0", ".original1")]
 
 Groups = dict[str, dict[str, Tensor]]  # The weights by their suffix, such as "_l0", and then by their name.
-
-
-class _Default(int):
-    """A default of 0 or False that can be told from the caller's own."""
-
-    def __init__(self, value: int) -> None:
-        self._shown = repr(value)
-
-    def __repr__(self) -> str:
-        return self._shown
-
-
-_FIRST, _FORWARD = _Default(0), cast(bool, _Default(False))
 
 
 def _suffix(layer: int, reverse: bool) -> str:
@@ -45,6 +30,8 @@ def _whole(name: str, parts: Mapping[str, Tensor]) -> Tensor:
     """The weight that PyTorch computes from the parts that it stores."""
     if set(parts) == {""}:
         return parts[""]
+    if set(parts) - {""} == {"_raw"}:  # Weight drop. The plain name, if it is there, holds the last dropped-out copy.
+        return parts["_raw"]
     if set(parts) == {"_orig", "_mask"}:
         weight = read(f"{name}_orig", parts["_orig"], None)
         return weight * read(f"{name}_mask", parts["_mask"], weight.shape)
@@ -54,8 +41,8 @@ def _whole(name: str, parts: Mapping[str, Tensor]) -> Tensor:
             if (normalised := _weight_norm(length, direction)) is not None:
                 return normalised
     raise ValueError(
-        f"state_dict holds {name} in the parts {[name + part for part in parts]}, which are not those of weight_norm"
-        " or of pruning. Remove that reparametrisation in PyTorch first, as with"
+        f"state_dict holds {name} in the parts {[name + part for part in parts]}, which are not those of weight_norm,"
+        " pruning or weight drop. Remove that reparametrisation in PyTorch first, as with"
         " `torch.nn.utils.parametrize.remove_parametrizations` or `torch.nn.utils.remove_spectral_norm`."
     )
 
@@ -71,14 +58,27 @@ def _weight_norm(length: Array, direction: Array) -> Array | None:
     return (v * (g / norm)).astype(direction.dtype)
 
 
+def _raw_weights_in_their_layers(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """fastai's weight drop keeps `weight_hh_l0_raw` on a wrapper, and the layer's other weights under `module.`."""
+    matches = [match for key in state_dict if (match := _KEY.fullmatch(key))]
+    layers = {match["prefix"] for match in matches if match["part"] != "_raw"}
+    moved = {}
+    for match in matches:
+        inner = match["prefix"] + "module."
+        if match["prefix"] not in layers and inner in layers:
+            moved[match.string] = f"{inner}{match['name']}_raw"
+    return {moved.get(key, key): value for key, value in state_dict.items()}
+
+
 def _by_suffix(state_dict: Mapping[str, Tensor], prefix: str) -> Groups:
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a mapping, as from `state_dict()`, but got {checks.describe(state_dict)}.")
+    state_dict = _raw_weights_in_their_layers(state_dict)
     prefixes = list(dict.fromkeys(match["prefix"] for key in state_dict if (match := _KEY.fullmatch(key))))
     if not prefixes:
         raise ValueError(
             f"state_dict must hold weights such as weight_ih_l0, but its keys start with {list(state_dict)[:8]}."
-            " If it is a checkpoint, pass its entry for the model."
+            " If it is a checkpoint, pass its entry for the model. If the model is quantised, pass the float model's."
         )
     advice = "Pass " + " or ".join(f"prefix={found!r}" for found in prefixes) + "."
     parts: dict[tuple[str, str], dict[str, Tensor]] = {}
@@ -124,18 +124,34 @@ def read_stack(state_dict: Mapping[str, Tensor], prefix: str) -> Stacked:
     return Stacked(params, bidirectional=len(directions) == 2)
 
 
+def _chosen_suffix(groups: Groups, layer: int | None, reverse: bool | None) -> str:
+    """The suffix of the layer and direction to take. Where there are several, the caller has to choose."""
+    index = 0 if layer is None else checks.count("layer", layer, least=0)
+    unchosen = []
+    if layer is None and len({suffix.removesuffix("_reverse") for suffix in groups}) > 1:
+        unchosen.append("layer=")
+    if reverse is None and _suffix(index, True) in groups:
+        unchosen.append("reverse=")
+    if unchosen:
+        raise ValueError(
+            f"state_dict holds the layers and directions {list(groups)}, and from_torch takes one. Choose it with"
+            f" {' and '.join(unchosen)}, or take them all with `from_torch` of jaxgru.nnx.GRU or LSTM."
+        )
+    return _suffix(index, bool(reverse))
+
+
 def from_torch(
-    state_dict: Mapping[str, Tensor], *, layer: int = _FIRST, reverse: bool = _FORWARD, prefix: str = ""
+    state_dict: Mapping[str, Tensor], *, layer: int | None = None, reverse: bool | None = None, prefix: str = ""
 ) -> Params:
     """One layer and direction of a `torch.nn.GRU` or `LSTM`, or a `GRUCell` or `LSTMCell`.
 
     `jaxgru.nnx.GRU.from_torch` takes a whole stack. An LSTM with `proj_size` gives `ProjectedLSTMParams`. Weights
-    under `weight_norm` or pruning are multiplied out.
+    under `weight_norm` or pruning are multiplied out. Of those under weight drop, the `_raw` ones are taken.
 
     Args:
         state_dict: `weight_ih_l0` `(3H, I)`, `weight_hh_l0` `(3H, H)`, `bias_ih_l0` and so on, as tensors or arrays.
-        layer: The layer to take. By default the first, with a warning if there are others.
-        reverse: Take its reverse direction. By default the forward one, with a warning if there are two.
+        layer: The layer to take. It is needed if there are several.
+        reverse: Whether to take its reverse direction. It is needed if there are two.
         prefix: Read only the keys that start with this, to take a layer out of a whole model.
 
     Examples:
@@ -143,19 +159,8 @@ def from_torch(
         >>> jaxgru.convert.from_torch(state_dict).w_ih.shape
         (5, 24)
     """
-    groups, suffix = _by_suffix(state_dict, prefix), _suffix(layer, reverse)
-    params, unchosen = _read_layer(groups, suffix), []
-    if layer is _FIRST and len({other.removesuffix("_reverse") for other in groups}) > 1:
-        unchosen.append("layer=")
-    if reverse is _FORWARD and f"{suffix}_reverse" in groups:
-        unchosen.append("reverse=")
-    if unchosen:
-        warnings.warn(
-            f"state_dict holds the layers and directions {list(groups)}, and only {suffix} is taken. Choose one with"
-            f" {' and '.join(unchosen)}, or take them all with `from_torch` of jaxgru.nnx.GRU or LSTM.",
-            stacklevel=2,
-        )
-    return params
+    groups = _by_suffix(state_dict, prefix)
+    return _read_layer(groups, _chosen_suffix(groups, layer, reverse))
 
 
 def to_torch(params: Params, *, layer: int | None = 0, reverse: bool = False) -> dict[str, np.ndarray]:
