@@ -134,14 +134,34 @@ def _operations(module, name):
     return found
 
 
-def _shared_bytes(launch):
-    """The one 32-bit operand of the launch inside Mosaic's serialised module."""
+def _launches(module):
+    calls = _operations(module, "stablehlo.custom_call")
+    return [op for op in calls if op.attributes["call_target_name"].value == _LAUNCH]
+
+
+@contextlib.contextmanager
+def _mosaic_module(launch):
     with mlir.make_ir_context() as context:
         context.allow_unregistered_dialects = True
-        module = ir.Module.parse(launch.attributes["mhlo.backend_config"]["module"].value_bytes)
+        yield ir.Module.parse(launch.attributes["mhlo.backend_config"]["module"].value_bytes)
+
+
+def _shared_bytes(launch):
+    """The one 32-bit operand of the launch inside Mosaic's serialised module."""
+    with _mosaic_module(launch) as module:
         (inner,) = _operations(module, "gpu.launch")
         (size,) = (operand for operand in inner.operands if str(operand.type) == "i32")
         return size.owner.attributes["value"].value
+
+
+def assumed_capabilities(lowered):
+    """For each launch, the compute capability whose instructions Mosaic has chosen."""
+    found = []
+    for launch in _launches(lowered.compiler_ir()):
+        with _mosaic_module(launch) as module:
+            attributes = module.operation.attributes
+            found.append(tuple(attributes[f"mosaic_gpu.arch_{part}"].value for part in ("major", "minor")))
+    return found
 
 
 def _kernel(launch, sharding):
@@ -171,15 +191,9 @@ def _kernel(launch, sharding):
 @contextlib.contextmanager
 def _lowered_for(architecture, function, args):
     """`function` lowered for a card of this architecture, and that card. `args` need only shapes and dtypes."""
-    from jax.experimental.mosaic.gpu import utils
-
     sharding = jax.NamedSharding(jax.sharding.Mesh([_absent_card(architecture)], "card"), jax.P())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    with (
-        jax.default_device(None),
-        mock.patch.dict(os.environ, JAXGRU_TARGET=architecture),
-        mock.patch.object(utils, "_infer_arch", return_value=capability(architecture)),  # It would ask the CPU.
-    ):
+    with jax.default_device(None), mock.patch.dict(os.environ, JAXGRU_TARGET=architecture):
         yield jax.jit(lambda *args: function(*args)).lower(*args), sharding
 
 
@@ -194,9 +208,7 @@ def compiled_for(architecture, function, args, options):
 def kernels_of(architecture, function, *args):
     """The kernels that `function` launches."""
     with _lowered_for(architecture, function, args) as (lowered, sharding):
-        calls = _operations(lowered.compiler_ir(), "stablehlo.custom_call")
-        launches = [op for op in calls if op.attributes["call_target_name"].value == _LAUNCH]
-        found = [_kernel(launch, sharding) for launch in launches]
+        found = [_kernel(launch, sharding) for launch in _launches(lowered.compiler_ir())]
     targets = {re.search(r"^\.target (sm_\d+)", kernel.ptx, re.MULTILINE)[1] for kernel in found}
     assert targets <= {architecture}, f"Mosaic keeps to {targets}, for which this process compiled first"
     return found

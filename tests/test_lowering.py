@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 from jaxgru._gpu.configs import PerStep
+from tests.machine_code import assumed_capabilities, capability
 from tests.problems import GRU, LSTM, draw, pull_back, stack
 from tests.test_sharding import RESULT_SPECS, SPECS, mesh_of, place
 
@@ -88,3 +89,21 @@ def test_a_call_without_gradients_keeps_no_gates(hopper, remat):
     text = lowered(partial(GRU.layer, remat=remat), *draw(GRU, 8)[:4])
     (launch,) = (line for line in text.splitlines() if LAUNCH in line)
     assert launch.rpartition("->")[2].count("tensor<") == 2  # the carry and the outputs
+
+
+@pytest.mark.parametrize(("architecture", "mapped"), [("sm_80", False), ("sm_89", True), ("sm_120", False)])
+def test_mosaic_is_told_the_architecture_when_the_default_device_is_a_cpu(pretend, architecture, mapped):
+    """Left to itself, it would take the CPU for a Hopper card. The layer has the TF32 kernels too."""
+    pretend(architecture)
+    problem, run = draw(GRU, 3, 4, 128, 128), partial(pull_back, GRU.layer)
+    if mapped:
+        mesh = mesh_of(jax.devices("cpu"), AxisType.Auto)
+        run = jax.shard_map(run, mesh=mesh, in_specs=(SPECS,), out_specs=RESULT_SPECS)
+    found = assumed_capabilities(jax.jit(run).trace(problem).lower(lowering_platforms=("cuda",)))
+    assert found == [capability(architecture)] * 4
+
+
+def test_a_default_call_is_exported_with_its_kernel(pretend):
+    pretend("sm_80")
+    exported = jax.export.export(jax.jit(GRU.layer), platforms=["cuda"])(*draw(GRU)[:3])
+    assert exported.mlir_module().count(LAUNCH) == 1

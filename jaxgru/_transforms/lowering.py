@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,10 @@ from jax.interpreters import mlir
 
 from jaxgru import _dispatch
 from jaxgru._cells.problem import Linearized
+from jaxgru._devices import Device
 from jaxgru._gpu.configs import Kernel
 from jaxgru._transforms import folding, sharding
-from jaxgru._transforms.call import Aval, Call
+from jaxgru._transforms.call import Aval, Call, Flat
 from jaxgru._xla import scans
 
 KERNEL_PLATFORM = "cuda"
@@ -31,12 +32,40 @@ def lower(name: str, primitive: Primitive, platform: str | None, ctx: sharding.C
             return sharding.lower_split(partial(_share, name, primitive, call), ctx, args, call)
         kernel = kernel_for(call, ctx.avals_in, obstacle)
         if kernel is not None:
-            with jax.check_tracer_leaks(False):  # Pallas' own jaxprs hold tracers.
-                return mlir.lower_fun(partial(launch, name, kernel, call))(sharding.unvarying(ctx), *args)
+            return lower_kernels(partial(launch, name, kernel, call), call.spec.device, ctx, args)
     rolled = platform == "cpu" or folding.wastes_memory(call, ctx.avals_in)  # Unrolled steps each hold their products.
     scan = call.flat(getattr(scans, name), unroll=1 if rolled else scans.UNROLL)
     with jax.sharding.use_abstract_mesh(ctx.avals_out[0].sharding.mesh):
         return mlir.lower_fun(scan)(ctx, *args)
+
+
+@dataclass(frozen=True)
+class _Card:
+    """The fields of a `jax.sharding.AbstractDevice`, and the one that Mosaic reads the architecture from."""
+
+    device_kind: str
+    num_cores: int
+    platform: str
+    compute_capability: str
+
+    def _repr(self) -> str:
+        """How a mesh prints its device."""
+        return repr(self)
+
+
+def lower_kernels(run: Flat, device: Device, ctx: sharding.Context, args: Sequence[Any]) -> Any:
+    """Lowers `run`, which launches kernels, for one card.
+
+    Mosaic reads the architecture from the abstract mesh's device, or else from the default device. It takes a CPU for
+    a Hopper card, whose instructions end the process when they are compiled for an older one. So the card is named
+    here, in a mesh with no axes: each device runs a launch by itself.
+    """
+    assert device.architecture is not None
+    card = _Card(device.kind, device.processors, device.platform, device.architecture.capability)
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=card)
+    # Pallas' own jaxprs hold tracers.
+    with jax.sharding.use_abstract_mesh(mesh), jax.check_tracer_leaks(False):
+        return mlir.lower_fun(run)(sharding.without_mesh(ctx), *args)
 
 
 def kernel_for(call: Call, operands: Sequence[Aval], obstacle: str | None = None) -> Kernel | None:

@@ -153,8 +153,7 @@ def with_kernels(call: MatmulCall, operands: Sequence[Aval]) -> Flat | None:
 def _lower(platform: str | None, ctx: sharding.Context, *args: Any, call: MatmulCall) -> Any:
     one_gpu = platform == lowering.KERNEL_PLATFORM and not sharding.spans_devices(ctx)
     if one_gpu and (run := with_kernels(call, ctx.avals_in)):
-        with jax.check_tracer_leaks(False):  # Pallas' own jaxprs hold tracers.
-            return mlir.lower_fun(run)(sharding.unvarying(ctx), *args)
+        return lowering.lower_kernels(run, call.spec.device, ctx, args)
     with jax.sharding.use_abstract_mesh(ctx.avals_out[0].sharding.mesh):
         return mlir.lower_fun(partial(_plain, call))(ctx, *args)
 

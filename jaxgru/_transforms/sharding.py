@@ -59,11 +59,20 @@ def lower_split(run: Flat, ctx: Context, operands: Sequence[Any], call: Call) ->
     ins, outs = ([aval.sharding.spec for aval in avals] for avals in (ctx.avals_in, ctx.avals_out))
     names = set(mesh.explicit_axes)
     run = jax.shard_map(run, mesh=mesh, in_specs=tuple(ins), out_specs=outs, axis_names=names, check_vma=False)
-    return mlir.lower_fun(run)(unvarying(ctx), *operands)
+    return mlir.lower_fun(run)(_unvarying(ctx), *operands)
 
 
-def unvarying(ctx: Context) -> Context:
-    """Pallas refuses arrays that vary over manual axes. At lowering, that is only a note in their types."""
+def without_mesh(ctx: Context) -> Context:
+    """The context with the types that its arrays have on one device. Pallas refuses those that vary over a mesh."""
+
+    def local(aval: Aval) -> Aval:
+        return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+
+    return ctx.replace(avals_in=list(map(local, ctx.avals_in)), avals_out=list(map(local, ctx.avals_out)))
+
+
+def _unvarying(ctx: Context) -> Context:
+    """The context with arrays that vary over no manual axes. At lowering, that is only a note in their types."""
     ins, outs = (
         [a.update(manual_axis_type=jax.sharding.ManualAxisType()) for a in avals]
         for avals in (ctx.avals_in, ctx.avals_out)

@@ -20,6 +20,17 @@ class Thread(NamedTuple):
     lane: Array
 
 
+def _in_own_buffers(arrays: object) -> Any:
+    """Keeps XLA from fusing a slice into a launch, which would hand the kernel a pointer into a larger buffer.
+
+    Mosaic refuses such a pointer unless it is aligned to 256 bytes, and XLA does not check that. Besides, an array
+    that the kernel updates in place would be read from one buffer and written to another.
+
+    Each array has a barrier of its own, because XLA can see through a barrier that has several operands.
+    """
+    return jax.tree.map(lax.optimization_barrier, arrays)
+
+
 def launch(
     body: Callable[..., None],
     inputs: object,
@@ -37,13 +48,6 @@ def launch(
 
     Unless it is `exact`, functions such as `tanh` are the hardware's, which are about as accurate as TF32.
     """
-
-    def whole(arrays: object) -> Any:
-        """XLA may give a kernel a slice of a larger buffer, and then an updated array's two ends are different memory.
-
-        It can see through a barrier that has several operands.
-        """
-        return jax.tree.map(lax.optimization_barrier, arrays) if jax.tree.leaves(updated) else arrays
 
     def run(updated_refs: Any) -> Any:
         def kernel(input_refs: Any, output_refs: Any, scratch_refs: Any) -> None:
@@ -66,7 +70,7 @@ def launch(
             compiler_params=plgpu.CompilerParams(
                 approx_math=not exact, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
             ),
-        )(whole(inputs))[0]
+        )(_in_own_buffers(inputs))[0]
 
     @jax.jit  # The boundary at which the refs become buffers that XLA updates in place.
     def in_place(updated: object) -> tuple[Any, Any]:
@@ -75,7 +79,7 @@ def launch(
         return jax.tree.map(jax.freeze, refs), results
 
     with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
-        return whole(in_place(whole(updated)))
+        return _in_own_buffers(in_place(_in_own_buffers(updated)))
 
 
 def loop(start: Array | int, stop: Array | int, body: Callable[[Array, Any], Any], state: Any) -> Any:
