@@ -189,3 +189,23 @@ def test_grad_through_a_shard_map_over_one_of_two_axes(request, form, kind):
     assert_close(got, expected(problem), 1e-5)
     if form == "launches":
         assert shares(seen) == ({(1, 2)} if kind == AxisType.Explicit else set())
+
+
+def test_without_shardy_the_default_takes_the_scan(launches, request):
+    jax.config.update("jax_use_shardy_partitioner", False)
+    request.addfinalizer(partial(jax.config.update, "jax_use_shardy_partitioner", True))
+    problem, mesh = draw(GRU, rows=8), mesh_of(jax.devices("cpu"), AxisType.Auto)
+    assert_close(jax.jit(partial(pull_back, GRU.layer))(place(problem, SPECS, mesh)), expected(problem), 1e-5)
+    assert not launches
+    with pytest.raises(ValueError, match="jax_use_shardy_partitioner is off"):
+        jax.jit(partial(pull_back, GRU.layer, implementation="pallas"))(place(problem, SPECS, mesh))
+
+
+def test_more_devices_than_the_default_backend_has(launches, monkeypatch):
+    """As when GPUs hold the arrays, and the CPU is the default backend."""
+    cpus = jax.devices("cpu")
+    monkeypatch.setattr(jax, "devices", lambda: cpus[:1])
+    problem = draw(GRU, rows=8)
+    got = run_compiled(partial(pull_back, GRU.layer), place(problem, SPECS, mesh_of(cpus, AxisType.Auto)))
+    assert_close(got, expected(problem), 1e-5)
+    assert shares(launches) == {(1, 2)}

@@ -15,6 +15,7 @@ from jaxgru import _dispatch
 from jaxgru._cells.problem import Linearized
 from jaxgru._devices import Device
 from jaxgru._gpu.configs import Kernel
+from jaxgru._gpu.fingerprint import fingerprint
 from jaxgru._transforms import folding, sharding
 from jaxgru._transforms.call import Aval, Call, Flat
 from jaxgru._xla import scans
@@ -29,7 +30,8 @@ def lower(name: str, primitive: Primitive, platform: str | None, ctx: sharding.C
         elsewhere = f"it is compiled for {platform or 'another platform'}, and the kernels need an NVIDIA GPU"
         obstacle = sharding.obstacle(ctx) if platform == KERNEL_PLATFORM else elsewhere
         if obstacle is None and sharding.spans_devices(ctx):
-            return sharding.lower_split(partial(_share, name, primitive, call), ctx, args, call)
+            share = partial(_share, name, primitive, call)
+            return sharding.lower_split(share, ctx, args, call, partial(_identity, name, call, ctx.avals_in))
         kernel = kernel_for(call, ctx.avals_in, obstacle)
         if kernel is not None:
             return lower_kernels(partial(launch, name, kernel, call), call.spec.device, ctx, args)
@@ -88,3 +90,15 @@ def _share(name: str, primitive: Primitive, call: Call, *operands: Array) -> lis
     results = jax.eval_shape(call.flat(getattr(scans, name)), *operands)
     shapes = tuple(jax.ShapeDtypeStruct(r.shape[len(call.axes) :], r.dtype) for r in results)
     return primitive.bind(*operands, call=replace(call, results=shapes))
+
+
+def _identity(name: str, call: Call, operands: Sequence[Aval]) -> str:
+    """A hash that differs between passes that differ, and is the same in every process.
+
+    The pass's scan shows all that it computes, whatever the cell. The other facts choose its kernel.
+    """
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        scan = jax.jit(call.flat(getattr(scans, name))).trace(*shapes).lower(lowering_platforms=("cuda",))
+    spec = call.spec
+    return fingerprint(scan.as_text(), repr(spec.device), repr(spec.named), repr(sorted(call.unread)))

@@ -1,11 +1,13 @@
 """Lowering a kernel for many devices, so that each runs its own rows."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
@@ -38,6 +40,8 @@ def obstacle(ctx: Context) -> str | None:
         return "the kernels take a mesh whose axes are all automatic, or none"
     if _split_by_xla(mesh) and ctx.module_context.lowering_parameters.for_export:
         return "a kernel that XLA partitions over devices cannot be exported; use `jax.shard_map`"
+    if _split_by_xla(mesh) and not jax.config.jax_use_shardy_partitioner:  # type: ignore[attr-defined]
+        return "XLA partitions a kernel over devices only with Shardy, and jax_use_shardy_partitioner is off"
     return None
 
 
@@ -46,15 +50,18 @@ def spans_devices(ctx: Context) -> bool:
     return _split_by_xla(mesh) or bool(mesh.explicit_axes)
 
 
-def lower_split(run: Flat, ctx: Context, operands: Sequence[Any], call: Call) -> Any:
-    """Lowers `run` on each device's own rows and vmapped axes. Given a bare kernel, XLA would gather them."""
+def lower_split(run: Flat, ctx: Context, operands: Sequence[Any], call: Call, identity: Callable[[], str]) -> Any:
+    """Lowers `run` on each device's own rows and vmapped axes. Given a bare kernel, XLA would gather them.
+
+    `identity()` is a hash of what `run` does.
+    """
     mesh = _mesh(ctx)
     if _split_by_xla(mesh):
         # JAX hands the devices and the mesh only to its own primitives. Which devices they are does not matter.
-        context, devices = ctx.module_context.axis_context, tuple(jax.devices()[: mesh.size])
-        context = dataclasses.replace(context, device_assignment=devices, abstract_mesh=mesh)
+        devices = (jax.devices()[0],) * mesh.size
+        context = dataclasses.replace(ctx.module_context.axis_context, device_assignment=devices, abstract_mesh=mesh)
         ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
-        return mlir.lower_fun(_partitioned(run, ctx, call))(ctx, *operands)
+        return mlir.lower_fun(_partitioned(run, ctx, call, identity()))(ctx, *operands)
     # These are the explicit axes that `over_explicit_axes` could not see, or that split nothing.
     ins, outs = ([aval.sharding.spec for aval in avals] for avals in (ctx.avals_in, ctx.avals_out))
     names = set(mesh.explicit_axes)
@@ -80,7 +87,7 @@ def _unvarying(ctx: Context) -> Context:
     return ctx.replace(avals_in=ins, avals_out=outs)
 
 
-def _partitioned(run: Flat, ctx: Context, call: Call) -> Flat:
+def _partitioned(run: Flat, ctx: Context, call: Call, identity: str) -> Flat:
     inputs, shapes = len(ctx.avals_in), [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]
 
     def factors(index: int) -> tuple[str, ...]:
@@ -109,4 +116,13 @@ def _partitioned(run: Flat, ctx: Context, call: Call) -> Flat:
     )
     wrapped = custom_partitioning(lambda *operands: run(*operands))
     wrapped.def_partition(partition, sharding_rule=rule)
-    return wrapped
+
+    def labelled(*operands: Array) -> list[Array]:
+        """The program holds only the address of `run`, which a flag of JAX's leaves out of the compilation cache's key.
+
+        Without the label, calls that differ only in `run` would then get each other's machine code.
+        """
+        with set_xla_metadata(jaxgru_call=identity):
+            return wrapped(*operands)
+
+    return labelled
