@@ -1,6 +1,5 @@
 """Acting step by step, and the masks under which a whole-sequence call replays it."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Unpack
 
@@ -10,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Integer, Shaped
 
+from jaxgru import _patches
 from jaxgru._cells import masking
 from jaxgru._core import calls, carries, checks
 from jaxgru._params import Params, initial_states, state_widths
@@ -104,7 +104,7 @@ def rollout_step(
     return after._replace(carry=carries.like(state.carry, after.carry)), y
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4))
+@_patches.jit(static_argnums=(0, 4))
 def _counted_step(
     plan: calls.Plan, arguments: calls.Arguments, steps: Array, limit: Array | None, dtype: DTypeLike
 ) -> tuple[RolloutState, Array]:

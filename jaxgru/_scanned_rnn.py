@@ -1,5 +1,6 @@
 """`jaxgru.linen.ScannedRNN`."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import SupportsIndex, cast
 
@@ -26,6 +27,7 @@ _OTHER_COPY = (
     "Code bases' copies of ScannedRNN differ. To run yours as it is on the fast path, keep it and call"
     " `jaxgru.accelerate(network.apply)`."
 )
+_BY_KEYWORD = f"Pass `precision` and the other options by keyword. {_OTHER_COPY}"
 
 
 def _is_size(x: object) -> bool:
@@ -46,17 +48,29 @@ class _KnowsHiddenSize(staticmethod):
         )
 
 
-class ScannedRNN(nn.Module):
+@dataclasses.dataclass(kw_only=True, unsafe_hash=True)
+class _Keywords:
+    """The fields of `ScannedRNN` that are given by keyword."""
+
+    precision: PrecisionLike = None
+    remat: bool = False
+    implementation: Implementation | None = None
+    cell_name: str = "GRUCell_0"
+    gate_fn: Pointwise | None = None
+    activation_fn: Pointwise | None = None
+
+
+class ScannedRNN(_Keywords, nn.Module):
     """The class of this name that recurrent RL code bases copy from purejaxrl, on the fast path.
 
     It is called with `carry` of shape `(B, H)` and `(xs, resets)` of shapes `(T, B, I)` and `(T, B)`. Its parameters
     are those of `nn.GRUCell`. `jaxgru.accelerate` serves the copies that differ from it, with no change to them.
 
     Attributes:
+        hidden_size: `H`, if it is to be checked, and known to `initialize_carry`. It is the only positional field.
         precision, remat, implementation, gate_fn, activation_fn: As in `jaxgru.gru`.
         cell_name: The cell's name in a new parameter tree. Many copies have `"GRUCell_1"`. `apply` takes a tree with
             either of the two names, but restoring a checkpoint into a new tree needs the checkpoint's.
-        hidden_size: `H`, if it is to be checked, and known to `initialize_carry`. `ScannedRNN(128)` sets it too.
 
     Examples:
         >>> rnn, carry = jaxgru.linen.ScannedRNN(), jaxgru.linen.ScannedRNN.initialize_carry(2, 8)
@@ -66,21 +80,17 @@ class ScannedRNN(nn.Module):
         (['hn', 'hr', 'hz', 'in', 'ir', 'iz'], (10, 2, 8))
     """
 
-    precision: PrecisionLike | int = None
-    remat: bool = False
-    implementation: Implementation | None = None
-    cell_name: str = "GRUCell_0"
     hidden_size: int | None = None
-    gate_fn: Pointwise | None = None
-    activation_fn: Pointwise | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.precision, Mapping):
+        if isinstance(self.hidden_size, Mapping):
             raise TypeError(f"ScannedRNN takes a hidden size, and no configuration. {_OTHER_COPY}")
-        if isinstance(self.precision, int | np.integer) and self.precision > 2:  # `lax.Precision` takes 0, 1 and 2.
-            if self.hidden_size is not None or not isinstance(self.remat, bool):
-                raise TypeError(f"After the hidden size, ScannedRNN takes no other size or kind of cell. {_OTHER_COPY}")
-            self.hidden_size, self.precision = int(self.precision), None
+        if isinstance(self.parent, str | SupportsIndex | Mapping):  # Flax takes a second argument for the parent.
+            raise TypeError(f"ScannedRNN takes one positional argument, but got {self.parent!r} too. {_BY_KEYWORD}")
+        if self.hidden_size is not None:
+            if not _is_size(self.hidden_size):
+                raise TypeError(f"hidden_size must be an integer or None, but got {self.hidden_size!r}. {_BY_KEYWORD}")
+            self.hidden_size = checks.count("hidden_size", self.hidden_size)
         super().__post_init__()
 
     @nn.compact
@@ -113,7 +123,7 @@ class ScannedRNN(nn.Module):
     @nn.nowrap
     def _numerics(self) -> StepOptions:
         return StepOptions(
-            precision=cast(PrecisionLike, self.precision),
+            precision=self.precision,
             implementation=self.implementation,
             gate_fn=self.gate_fn,
             activation_fn=self.activation_fn,

@@ -15,7 +15,16 @@ from jaxtyping import Float, Integer, Shaped
 from jaxgru._core import calls, checks
 from jaxgru._core.carries import Carry, CarryLike
 from jaxgru._init import Drawn, Initializer
-from jaxgru._params import GRUParams, LSTMParams, Params, ProjectedLSTMParams, ResetBeforeGRUParams, state_widths
+from jaxgru._nnx_options import LayerWithOptions, ModuleWithOptions
+from jaxgru._params import (
+    GRUParams,
+    LSTMParams,
+    Params,
+    ProjectedLSTMParams,
+    ResetBeforeGRUParams,
+    initial_states,
+    state_widths,
+)
 from jaxgru._stack import CellKeywords, Layers, Options, Stack, Variables
 from jaxgru.convert import _torch
 from jaxgru.convert._common import Tensor
@@ -53,7 +62,7 @@ class _Accessor:
         return self if module is None else MethodType(self._method, module)
 
 
-class _Base(nnx.Module):
+class _Base(ModuleWithOptions):
     _kind: ClassVar[type[Params]]
 
     def _build(self, in_features: int | None, stack: Stack, rngs: nnx.Rngs) -> None:
@@ -61,7 +70,7 @@ class _Base(nnx.Module):
             raise ValueError("in_features must be an integer unless projected_inputs=True, but got None.")
         if not hasattr(rngs, "params"):
             raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but got {checks.describe(rngs)}.")
-        self.in_features, self.hidden_features, self._stack = in_features, stack.hidden_features, stack
+        self._configure(in_features, stack)
         for index, name in enumerate(stack.names):
             fields = stack.initializers(index, in_features, draws_b_hn=False)
             setattr(self, name, _Weights({field: _param(draw(rngs.params())) for field, draw in fields.items()}))
@@ -92,7 +101,16 @@ class _LayerKeywords(CellKeywords, total=False):
     rngs: nnx.Rngs
 
 
-class _Layer(_Base):
+def _options_shown_by(layers: Sequence[Params]) -> dict[str, bool]:
+    """The options that say which parameters a module has."""
+    return {
+        "projected_inputs": layers[0].w_ih is None,
+        "use_bias": any(layer.b_ih is not None or layer.b_hh is not None for layer in layers),
+        "learn_initial_state": any(state is not None for layer in layers for state in initial_states(layer)),
+    }
+
+
+class _Layer(_Base, LayerWithOptions):
     def __init__(
         self,
         in_features: int | None,
@@ -119,7 +137,6 @@ class _Layer(_Base):
             remat=remat,
         )
         self._build(in_features, stack, rngs)
-        self.num_layers, self.bidirectional = num_layers, bidirectional
         self.dropout = nnx.Dropout(dropout, rngs=rngs) if dropout and num_layers > 1 else None
 
     @classmethod
@@ -147,7 +164,9 @@ class _Layer(_Base):
         if isinstance(first, ProjectedLSTMParams):
             options.setdefault("projection_features", state_widths(first)[-1])
         features = None if first.w_ih is None else first.w_ih.shape[0]
-        options.setdefault("projected_inputs", features is None)
+        for name, shown in _options_shown_by(layers).items():
+            if (stated := cast(dict[str, object], options).setdefault(name, shown)) != shown:
+                raise ValueError(f"{name} follows from params, so it must be {shown}, but got {stated!r}.")
         module = cls(features, hidden, num_layers=len(layers) // directions, bidirectional=bidirectional, **options)
         for name, layer, drawn in zip(module._stack.names, layers, module.get_params(), strict=True):
             if not isinstance(layer, type(drawn)):
@@ -208,6 +227,9 @@ class GRU(_Layer):
 
     One layer in one direction has the carry of `jaxgru.gru`, `(*batch, H)`. Otherwise it is
     `(layers * directions, *batch, H)`. The outputs are `directions * H` wide.
+
+    Each option is an attribute. One that says how the layer runs, such as `time_major` or `dtype`, can be set. Setting
+    one that decided the parameters, such as `num_layers` or `use_bias`, raises.
 
     Args:
         in_features: `I`.

@@ -5,13 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxgru
 from benchmarks import report
+from tests.problems import assert_close
+from tests.test_modules import random_like
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def code_of(page):
@@ -24,6 +27,17 @@ def test_the_code_runs(page):
     if "import torch" in page.read_text():
         pytest.importorskip("torch")
     exec(compile("\n".join(code_of(page)), page.name, "exec"), {"__name__": "__main__"})
+
+
+def test_the_migration_page_keeps_the_results_of_a_rewritten_scan(hopper):
+    """On a CPU, `accelerate` leaves the page's scan alone. Here it is traced as for a GPU, with random biases too."""
+    imports, keep_your_code, *_ = code_of(ROOT / "docs/migrating.md")
+    names = {"__name__": "__main__"}
+    exec(imports + keep_your_code, names)
+    arguments = random_like(names["variables"]), names["carry"], (names["xs"], names["reset"])
+    accelerated = jax.jit(names["apply"])
+    assert "jaxgru_derived" in accelerated.lower(*arguments).as_text(debug_info=True)
+    assert_close(accelerated(*arguments), names["network"].apply(*arguments), 1e-5)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -352,7 +352,11 @@ def test_other_copies_forms_of_scanned_rnn():
     assert ScannedRNN.initialize_carry(np.int64(4), jnp.array(5)).shape == (4, 5)
     xs_of_any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b,"), jnp.float32)
     assert jax.eval_shape(lambda x: ScannedRNN.initialize_carry(x.shape[0], 5), xs_of_any_batch).shape[1] == 5
-    assert (ScannedRNN("highest", True).precision, ScannedRNN(2).hidden_size) == ("highest", None)
+    assert [(ScannedRNN(n).hidden_size, ScannedRNN(n).precision) for n in (1, 2, 3)] == [
+        (1, None),
+        (2, None),
+        (3, None),
+    ]
     for call in (
         lambda: ScannedRNN.initialize_carry(4),
         lambda: ScannedRNN.initialize_carry(5, 2, 4),
@@ -361,6 +365,8 @@ def test_other_copies_forms_of_scanned_rnn():
         lambda: ScannedRNN(8).init(KEY, carry, (xs, reset)),
         lambda: ScannedRNN().init(KEY, (carry, carry), (xs, reset)),
         lambda: ScannedRNN(5, "lstm"),
+        lambda: ScannedRNN("highest"),
+        lambda: ScannedRNN(None, True),
         lambda: ScannedRNN({"GRU_HIDDEN_DIM": 5}),
         lambda: ScannedRNN.initialize_carry(KEY, 4),
         lambda: ScannedRNN.initialize_carry(jax.random.PRNGKey(0), 4),

@@ -11,7 +11,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxgru import _dispatch
+from jaxgru import _dispatch, _patches
 from jaxgru._cells import derive
 from jaxgru._cells.activations import EXACT, RATIONAL, Activation, Activations
 from jaxgru._cells.masking import MaskedCell
@@ -91,14 +91,30 @@ def prepare(
     dtype, resolved = promoted(inputs, params), _dispatch.resolve_precision(precision)
     accum_dtype = promoted(dtype, state, jnp.dtype("float32"))
     cell_type = two_stage.TwoStageCell if isinstance(params, tuple(VARIANTS)) else MaskedCell
-    cell = cell_type(equations, activations(fast_activations, gate_fn, activation_fn, accum_dtype))
+    plain_scan = _reason_for_plain_scan(implementation)
+    functions = activations(fast_activations, gate_fn, activation_fn, accum_dtype, translate=plain_scan is None)
+    cell = cell_type(equations, functions)
     sizes = steps, math.prod(batch), features, hidden
     problem = Problem(cell, *sizes, dtype, accum_dtype, resolved, ragged=lengths is not None)
-    spec, explanation = _choose(problem, inputs, implementation, checks.switch("reverse", reverse))
+    requested = "reference" if plain_scan else implementation
+    spec, explanation = _choose(problem, inputs, requested, checks.switch("reverse", reverse))
+    if plain_scan:
+        explanation = explanation._replace(reason=plain_scan)
     plan = Plan(spec, time_axis, checks.switch("remat", remat), dtype, accum_dtype)
     if spec.implementation == "pallas":
         plan = plan._replace(in_place=tuning.in_place_pays(problem), pairs=tuning.pairing_pays(problem, spec.device))
     return Call(plan, Arguments(params, state, inputs, *masks), explanation)
+
+
+def _reason_for_plain_scan(implementation: Implementation | None) -> str | None:
+    """A library that replaces JAX's matmul, to quantise or to export, has to see all of a layer's operations.
+
+    The kernels and the hand-written gradients would go around it.
+    """
+    matmul = _patches.replaced_matmul()
+    if matmul is None or _dispatch.resolve_implementation(implementation) is not None:
+        return None
+    return f"another library has replaced `{matmul}`"
 
 
 def _choose(
@@ -115,14 +131,21 @@ def _choose(
 
 
 def activations(
-    fast: bool, gate_fn: Pointwise | None, activation_fn: Pointwise | None, dtype: DTypeLike
+    fast: bool, gate_fn: Pointwise | None, activation_fn: Pointwise | None, dtype: DTypeLike, translate: bool = True
 ) -> Activations:
-    """The functions that stand for the sigmoid and the tanh, on arrays of `dtype`."""
+    """The functions that stand for the sigmoid and the tanh, on arrays of `dtype`.
+
+    Without `translate`, the given ones are called as they are. They may then hold another library's operations.
+    """
 
     def given(name: str, function: Pointwise) -> Activation:
         if function is jax.nn.sigmoid or function is jnp.tanh:  # Flax's defaults, which configurations pass on.
             return EXACT.tanh if function is jnp.tanh else EXACT.sigmoid
-        return derive.activation(function, dtype, name)
+        if translate or not callable(function):
+            return derive.activation(function, dtype, name)
+        return Activation(
+            value=lambda x: function(x), slope=lambda x, _: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
+        )
 
     usual = RATIONAL if checks.switch("fast_activations", fast) else EXACT
     return Activations(

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
+from jaxgru import _patches
 from jaxgru._cells.cell import Extras, Tiles
 from jaxgru._cells.problem import Inputs, Spec
 from jaxgru._core import meshes, remat
@@ -61,7 +62,7 @@ class _Masked(NamedTuple):
 Result = tuple[Tiles, Array]  # the last state and the outputs
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@_patches.jit(static_argnums=(0,))
 def recurrence(plan: Plan, arguments: Arguments) -> Result:
     return _on_each_device(plan, lambda one: [_run(plan, _masked(plan, one))], arguments)[0]
 
@@ -75,7 +76,7 @@ def each_direction(*calls: tuple[Plan, Arguments]) -> list[Result]:
     return [recurrence(*call) for call in calls]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@_patches.jit(static_argnums=(0,))
 def _in_one_launch(plan: Plan, forward: Arguments, reverse: Arguments) -> list[Result]:
     """The reverse direction is a second set of weights, which runs forward over the flipped sequences."""
     flip = functools.partial(jax.tree.map, lambda x: jnp.flip(x, plan.time_axis))

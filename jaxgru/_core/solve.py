@@ -1,6 +1,5 @@
 """Running a cell on the canonical problem."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from jaxgru import _compat, _dispatch
+from jaxgru import _compat, _dispatch, _patches
 from jaxgru._cells.cell import Cell, Extras
 from jaxgru._cells.problem import Implementation, Inputs, Outputs, Problem, Spec, Weights, floats_as
 from jaxgru._core import meshes
@@ -22,8 +21,9 @@ AnyWeights = Weights | two_stage.TwoStageWeights
 
 def promoted(*trees: object) -> np.dtype:
     """The dtype that holds all these arrays and dtypes, whatever the promotion mode."""
+    distinct = {getattr(x, "dtype", x) for x in jax.tree.leaves(trees)}  # Every eager call pays for each of them.
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*(jax.dtypes.canonicalize_dtype(getattr(x, "dtype", x)) for x in jax.tree.leaves(trees)))
+        return jnp.result_type(*map(jax.dtypes.canonicalize_dtype, distinct))
 
 
 def solve(spec: Spec, weights: AnyWeights, inputs: Inputs) -> Outputs:
@@ -75,7 +75,7 @@ def run_cell(
     return _run_cell(spec, dtype, accum_dtype, weights, inputs), explanation
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@_patches.jit(static_argnums=(0, 1, 2))
 def _run_cell(spec: Spec, dtype: np.dtype, accum_dtype: np.dtype, weights: Weights, inputs: Inputs) -> Outputs:
     def run(weights: Weights, inputs: Inputs) -> Outputs:
         return solve(spec, *canonical(weights, inputs, dtype, accum_dtype))

@@ -1,7 +1,7 @@
 """What version 0.1.0 offered and saved, for `tests/test_promises.py`.
 
 The files here were written by `python -m tests.released` with that version's package first on the path, on jax 0.10.2.
-They stand for users' programs and checkpoints, so they are never written again.
+They stand for users' programs and checkpoints, so they are never written again. Version 0.2.0's are in `v0_2`.
 """
 
 import dataclasses
@@ -18,6 +18,8 @@ STEPS, ROWS, FEATURES, HIDDEN = 3, 2, 3, 2
 XS = np.sin(np.arange(STEPS * ROWS * FEATURES, dtype=np.float32)).reshape(STEPS, ROWS, FEATURES)
 RESET = np.array([[False, False], [False, True], [False, False]])
 _STACKED = {"num_layers": 2, "bidirectional": True, "learn_initial_state": True}
+
+INITS = {"gru": jaxgru.init_gru, "lstm": jaxgru.init_lstm}
 
 
 def nnx_modules():
@@ -50,7 +52,7 @@ def arguments(name):
 
 def act_and_learn(params, state):
     """A step from a saved rollout state, and a sequence."""
-    layer = jaxgru.gru if isinstance(params, jaxgru.GRUParams) else jaxgru.lstm
+    layer = jaxgru.lstm if hasattr(params, "c0") else jaxgru.gru
     return jaxgru.rollout_step(params, state, XS[0], max_steps=3), layer(params, None, XS, RESET)
 
 

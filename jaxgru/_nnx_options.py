@@ -1,0 +1,139 @@
+"""An NNX module's options as attributes: they can be read, they are in its repr, and setting one is never ignored.
+
+The module's `Stack` is the one place that holds them, so what an attribute shows is what the next call uses.
+"""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import treescope
+from flax import nnx
+from flax.nnx import reprlib
+
+from jaxgru import _dispatch
+from jaxgru._core import checks
+from jaxgru._stack import Options, Stack
+
+_IN_OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
+CELL_OPTIONS = ("hidden_features", *_IN_OPTIONS)
+LAYER_OPTIONS = (*CELL_OPTIONS, "num_layers", "bidirectional", "reverse", "time_major", "remat")
+
+
+def _check_function(name: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be None or a pointwise function, such as jax.nn.relu, but got {value!r}.")
+
+
+# The options that can be set, each with the check of its new value. All the others decided the parameters.
+_SETTABLE: dict[str, Callable[[str, Any], object]] = {
+    "reverse": checks.switch,
+    "time_major": checks.switch,
+    "remat": checks.switch,
+    "reset_after": checks.switch,
+    "fast_activations": checks.switch,
+    "gate_fn": _check_function,
+    "activation_fn": _check_function,
+    "precision": lambda _, value: _dispatch.resolve_precision(value),
+    "implementation": lambda _, value: _dispatch.resolve_implementation(value),
+    "dtype": lambda _, value: None,  # `Stack` checks it.
+}
+
+
+def _changed(stack: Stack, name: str, value: Any) -> Stack:
+    """A new stack, since copies of a module share theirs. Making it checks the options against each other."""
+    _SETTABLE[name](name, value)
+    if name in _IN_OPTIONS:
+        return dataclasses.replace(stack, options=dataclasses.replace(stack.options, **{name: value}))
+    return dataclasses.replace(stack, **{name: value})
+
+
+class ModuleWithOptions(nnx.Module):
+    """The base of the NNX layers and cells."""
+
+    _option_names: ClassVar[tuple[str, ...]] = CELL_OPTIONS
+    _stack: Stack
+    in_features: int | None
+
+    def _configure(self, in_features: int | None, stack: Stack) -> None:
+        self._forget_shadows()
+        self.in_features = in_features
+        self._stack = stack
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_shadows()
+
+    def _forget_shadows(self) -> None:
+        """A plain attribute would hide the option of its name. A subclass or a pickle may have brought one."""
+        for name in self._option_names:
+            if name in vars(self):
+                delattr(self, name)
+
+    def _option(self, name: str) -> Any:
+        return getattr(self._stack.options if name in _IN_OPTIONS else self._stack, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._option_names and "_stack" in vars(self):
+            return self._option(name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_option = name == "in_features" or name in self._option_names
+        if not is_option or "_stack" not in vars(self):
+            super().__setattr__(name, value)
+        elif name in _SETTABLE:
+            self._stack = _changed(self._stack, name, value)
+        elif value != getattr(self, name):
+            raise AttributeError(
+                f"{name} decided this module's parameters, so it must stay {getattr(self, name)!r}, but got {value!r}."
+                f" Build a new {type(self).__name__} with it."
+            )
+
+    def _shown_options(self) -> dict[str, Any]:
+        return {name: self._option(name) for name in self._option_names}
+
+    def __nnx_repr__(self) -> Iterator[Any]:
+        """For `repr` and `print`."""
+        parts = super().__nnx_repr__()
+        yield next(parts)  # the class's name
+        yield from (reprlib.Attr(name, value) for name, value in self._shown_options().items())
+        yield from parts
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        """For `nnx.display`."""
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return treescope.repr_lib.render_object_constructor(
+            type(self), self._shown_options() | public, path, subtree_renderer
+        )
+
+
+class LayerWithOptions(ModuleWithOptions):
+    """A layer has more options than a cell. Its `nnx.Dropout` holds two of them: the rate and `deterministic`."""
+
+    _option_names = LAYER_OPTIONS
+    dropout: nnx.Dropout | None
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "deterministic" and vars(self).get("dropout") is not None:
+            return vars(self)["dropout"].deterministic
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "deterministic" and vars(self).get("dropout") is not None:
+            vars(self)["dropout"].deterministic = value
+        elif name == "dropout" and isinstance(value, numbers.Real) and "_stack" in vars(self):
+            self._set_dropout_rate(float(value))
+        else:
+            super().__setattr__(name, value)
+
+    def _set_dropout_rate(self, rate: float) -> None:
+        if self.dropout is not None:
+            self._stack = dataclasses.replace(self._stack, dropout=rate)
+            self.dropout.rate = rate
+        elif rate:
+            raise AttributeError(
+                f"dropout must stay 0 in a layer that was built without it, and has no random state, but got {rate}."
+                f" Build a new {type(self).__name__} with it, and with num_layers of 2 or more."
+            )
