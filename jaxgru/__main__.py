@@ -22,8 +22,8 @@ from jax import Array, lax
 import jaxgru
 from jaxgru import _devices, convert
 from jaxgru._cells.equations import GRU, LSTM
-from jaxgru._gpu import self_check, toolkit
-from jaxgru._gpu.self_check import Case
+from jaxgru._gpu import check_cases, toolkit, verdicts
+from jaxgru._gpu.check_cases import Case
 
 PACKAGES = ("jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax")
 LIMITS = {"cpu": 1e-5, "tpu": 2e-2}  # A default matmul there is in float32, and in bfloat16.
@@ -48,16 +48,18 @@ def explain(steps: int, rows: int, hidden: int) -> jaxgru.Explanation:
 
 def check(jax_device: jax.Device, device: _devices.Device) -> bool:
     """Checks the kernels wherever they should run, even if default calls have given them up. Else checks the scan."""
-    cases = [case for cell in (GRU, LSTM) for case in self_check.cases(device, cell)]
-    kernels = bool(cases) and jax_device.platform == "gpu"
+    kernels = jax_device.platform == "gpu" and bool(check_cases.each_kind(device, GRU))
     print(f"\nErrors of the {'kernels' if kernels else 'scan'} against the reference, in values and gradients:")
-    if kernels and (missing := toolkit.missing_libdevice()):
-        print(f"  FAILED: {missing}")
+    if kernels and (obstacle := toolkit.prepare(_devices.compiled_for(jax_device, device))):
+        print(f"  FAILED: {obstacle}")
         return False
-    if not kernels:
+    if kernels:
+        print(f"  Assembler: {toolkit.assembler() or 'no ptxas was found'}")
+        cases = [*check_cases.default_cases(device), *check_cases.each_kind(device, LSTM)]
+    else:
         cases = [Case(cell, steps, 3, 8, 40) for cell in (GRU, LSTM) for steps in (3, 1)]
     limits = [LIMITS.get(jax_device.platform, case.tolerance) for case in cases]
-    found = self_check.errors(cases, jax_device, "pallas" if kernels else "xla")
+    found = check_cases.errors(cases, jax_device, "pallas" if kernels else "xla")
     for (case, error), limit in zip(found, limits, strict=True):
         verdict = "ok" if error <= limit else f"FAILED, as the limit is {limit:.0e}"
         names = " and ".join(dict.fromkeys(str(kernel).rstrip(",") for kernel in case.kernels(device) if kernel))
@@ -101,6 +103,8 @@ def main() -> int:
     jax_device = _devices.locate(None)
     device, shapes = _devices.describe(jax_device), TIMED.get(jax_device.platform, TIMED["other"])
     describe(device)
+    if jax_device.platform == "gpu":
+        verdicts.forget_failures()
     print(f"Implementation: {explain(*shapes[0])}", flush=True)
     passed = check(jax_device, device)
     if passed and timing:

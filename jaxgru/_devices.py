@@ -14,6 +14,7 @@ class Architecture:
         shared_memory: The most bytes that one block can have.
         clusters: Whether blocks can form clusters, and write to each other's shared memory.
         processors: The number of streaming multiprocessors of a typical card. It stands in when there is no card.
+        oldest_ptxas: The first version of CUDA's assembler that knows the architecture and the kernels' instructions.
     """
 
     name: str
@@ -21,23 +22,34 @@ class Architecture:
     shared_memory: int
     clusters: bool
     processors: int
+    oldest_ptxas: tuple[int, int]
 
 
 ARCHITECTURES = {
     row.name: row
     for row in (
-        Architecture("sm_80", "8.0", 163 * 1024, clusters=False, processors=108),  # A100, A30
-        Architecture("sm_86", "8.6", 99 * 1024, clusters=False, processors=84),  # A40, A10, RTX 30 series
-        Architecture("sm_89", "8.9", 99 * 1024, clusters=False, processors=128),  # L4, L40S, RTX 40 series
-        Architecture("sm_90", "9.0", 227 * 1024, clusters=True, processors=132),  # H100, H200, H20
-        Architecture("sm_100", "10.0", 227 * 1024, clusters=True, processors=148),  # B200
-        Architecture("sm_103", "10.3", 227 * 1024, clusters=True, processors=148),  # B300
-        Architecture("sm_120", "12.0", 99 * 1024, clusters=True, processors=170),  # RTX 50 series
+        # A100, A30
+        Architecture("sm_80", "8.0", 163 * 1024, clusters=False, processors=108, oldest_ptxas=(11, 8)),
+        # A40, A10, RTX 30 series
+        Architecture("sm_86", "8.6", 99 * 1024, clusters=False, processors=84, oldest_ptxas=(11, 8)),
+        # L4, L40S, RTX 40 series
+        Architecture("sm_89", "8.9", 99 * 1024, clusters=False, processors=128, oldest_ptxas=(11, 8)),
+        # H100, H200, H20
+        Architecture("sm_90", "9.0", 227 * 1024, clusters=True, processors=132, oldest_ptxas=(12, 1)),
+        # B200
+        Architecture("sm_100", "10.0", 227 * 1024, clusters=True, processors=148, oldest_ptxas=(12, 8)),
+        # B300
+        Architecture("sm_103", "10.3", 227 * 1024, clusters=True, processors=148, oldest_ptxas=(12, 9)),
+        # RTX 50 series
+        Architecture("sm_120", "12.0", 99 * 1024, clusters=True, processors=170, oldest_ptxas=(12, 8)),
     )
 }
 
 # Mosaic ends the process if a cluster does not fit, which CUDA allows for on small parts and MIG slices.
 _FEWEST_PROCESSORS_FOR_CLUSTERS = 32
+
+# Mosaic keeps its state in a table by CUDA's number for the card, and ends the process on a card beyond that table.
+_MOSAICS_CARDS = 8
 
 
 @dataclass(frozen=True)
@@ -98,9 +110,20 @@ def describe(jax_device: jax.Device) -> Device:
     if len(cards) > 1:
         kinds = " and ".join(f"{kind} with {count} processors" for kind, count in sorted(cards))
         return replace(device, obstacle=f"the kernels need GPUs of one kind, and this process has {kinds}")
+    last = max((card.local_hardware_id or 0 for card in jax_device.client.local_devices()), default=0)
+    if last >= _MOSAICS_CARDS:
+        needs = f"the kernels run only on CUDA's first {_MOSAICS_CARDS} GPUs, and this process has GPU number {last}"
+        return replace(device, obstacle=f"{needs} (give it at most {_MOSAICS_CARDS} with CUDA_VISIBLE_DEVICES)")
     if limits is not None and (limits.shared_memory > own.shared_memory or limits.clusters > own.clusters):
         raise ValueError(f"JAXGRU_TARGET is {limits.name}, which needs more than {device.kind} ({own.name}) has.")
     return replace(device, architecture=limits or own, processors=jax_device.core_count)
+
+
+def compiled_for(jax_device: jax.Device, device: Device) -> Architecture:
+    """The architecture of the machine code. On a card it is the card's own, whatever `JAXGRU_TARGET` says."""
+    architecture = _architecture(jax_device) or device.architecture
+    assert architecture is not None
+    return architecture
 
 
 def _architecture(jax_device: jax.Device) -> Architecture | None:

@@ -86,14 +86,24 @@ def plan(
     requested, jax_device = resolve_implementation(implementation), _devices.locate(xs)
     device = _devices.describe(jax_device)
     explanation, kernel = choose(problem, device, requested)
-    if kernel is not None and jax_device.platform == "gpu":
-        check = importlib.import_module("jaxgru._gpu.self_check").failure  # It calls the public functions.
-        failure = toolkit.missing_libdevice() if requested else check(jax_device, device)
-        explanation = choose(problem, replace(device, obstacle=failure), requested).explanation
+    if kernel is not None:
+        obstacle = _machines_obstacle(jax_device, device, requested)
+        explanation = choose(problem, replace(device, obstacle=obstacle), requested).explanation
     if implementation is None and requested not in (None, "pallas"):
         explanation = explanation._replace(reason="JAXGRU_IMPLEMENTATION asks for it")
     spec = Spec(problem.cell, explanation.implementation, problem.precision, device, reverse, requested is not None)
     return spec, explanation
+
+
+def _machines_obstacle(jax_device: jax.Device, device: Device, requested: Implementation | None) -> str | None:
+    """What on this machine keeps a call from its kernel, if anything. A call that names the kernels is not checked."""
+    on_a_card = jax_device.platform == "gpu"
+    if on_a_card and requested is None:
+        self_check = importlib.import_module("jaxgru._gpu.self_check")  # It calls the public functions.
+        return self_check.failure(jax_device, device)
+    if on_a_card or toolkit.plugin_is_loaded():
+        return toolkit.prepare(_devices.compiled_for(jax_device, device))
+    return None
 
 
 def resolve_implementation(implementation: Any) -> Implementation | None:

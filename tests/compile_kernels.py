@@ -24,7 +24,7 @@ import jax
 
 from jaxgru._cells.equations import GRU
 from jaxgru._devices import ARCHITECTURES, Device
-from jaxgru._gpu import self_check, tuning
+from jaxgru._gpu import check_cases, tuning
 from tests import machine_code
 from tests.configurations import Configuration, covering, grid, without_skipping
 
@@ -87,7 +87,8 @@ def configuration_jobs(architectures, assemble_for_all, workers):
 def variant_jobs(architectures):
     """The variants take turns among the architectures, so that each meets every kind of kernel at least once."""
     for index, name in enumerate(architectures):
-        for case in self_check.cases(Device.typical(name), GRU):
+        exact = check_cases.Case(GRU, 4, 8, 8, 200, exact=True)
+        for case in (*check_cases.each_kind(Device.typical(name), GRU), exact):
             options = "bare,reverse,highest" if case.exact else VARIANTS[index % len(VARIANTS)]
             yield Job(name, _text(("gru", "lstm")[index % 2], *case.sizes, options, *["lengths"] * case.problem.ragged))
             if name in ("sm_89", "sm_90") and not case.exact:

@@ -28,11 +28,18 @@ def describe(monkeypatch):
     monkeypatch.delenv("JAXGRU_TARGET", raising=False)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
-    def first(*cards):
+    def first(*cards, first_number=0):
         client = SimpleNamespace(local_devices=lambda: devices)
         devices = [
-            SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=name, core_count=count, client=client)
-            for kind, name, count in cards
+            SimpleNamespace(
+                platform="gpu",
+                device_kind=kind,
+                compute_capability=capability,
+                core_count=count,
+                local_hardware_id=number,
+                client=client,
+            )
+            for number, (kind, capability, count) in enumerate(cards, first_number)
         ]
         return _devices.describe(devices[0])
 
@@ -59,14 +66,22 @@ def test_cards_and_slices_without_clusters(describe, card):
         ([("A card to come", "13.0", 200)], "the device is A card to come"),
         ([H100, A100], "GPUs of one kind"),
         ([H100, (*H100[:2], 114)], "114 processors"),
+        ([H100] * 9, "only on CUDA's first 8 GPUs, and this process has GPU number 8"),
     ],
-    ids=["V100", "T4", "ROCm", "unknown", "two architectures", "two sizes"],
+    ids=["V100", "T4", "ROCm", "unknown", "two architectures", "two sizes", "nine"],
 )
 def test_other_cards_take_the_scan(describe, pretend, cards, reason):
     pretend(describe(*cards))
     choice = jaxgru.explain(*shapes())
     assert choice.implementation == "xla"
     assert reason in choice.reason
+
+
+def test_it_is_cudas_number_for_a_card_that_counts(describe):
+    """Under `jax.distributed`, a process's only card may be the machine's ninth."""
+    assert describe(*[H100] * 8).obstacle is None
+    assert describe(H100, first_number=7).obstacle is None
+    assert "this process has GPU number 8" in describe(H100, first_number=8).obstacle
 
 
 def test_a_tpu_takes_the_scan(describe, pretend):

@@ -108,6 +108,7 @@ from tests.machine_code import call_for, kernels_of
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 jax.devices()
 print(toolkit.missing_libdevice() is not None, flush=True)
+toolkit.prepare = lambda _: None
 kernels_of("sm_80", *call_for("gru,1,3,8,40,forward"))
 """
     variables = os.environ | {"CUDA_HOME": str(tmp_path)}

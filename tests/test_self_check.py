@@ -16,40 +16,54 @@ import jaxgru
 from jaxgru import __main__ as program
 from jaxgru import _devices
 from jaxgru._cells import equations
-from jaxgru._gpu import self_check, toolkit
+from jaxgru._gpu import check_cases, fingerprint, self_check, toolkit, verdicts
 from tests.problems import GRU, assert_close, draw, expected, pull_back, stack, tolerance
+from tests.test_toolkit import fake_toolkit
 
 ROOT = Path(__file__).parents[1]
 KERNELS = "jaxgru._gpu.kernels"
 
 
 @pytest.fixture
-def unchecked(monkeypatch):
+def unchecked(monkeypatch, tmp_path):
     monkeypatch.setattr(self_check, "_failures", {})
     monkeypatch.setattr(self_check, "TESTED", set())
-    self_check._both.clear_cache()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    check_cases._both.clear_cache()
+    toolkit.prepare.cache_clear()
     yield
-    self_check._both.clear_cache()
+    check_cases._both.clear_cache()
+    toolkit.prepare.cache_clear()
 
 
-def install(monkeypatch, folder, *files):
-    """A CUDA toolkit with only these files, and no other on the machine."""
-    for file in files:
-        (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        (folder / file).touch()
+def install(monkeypatch, folder, ptxas="13.0.88", libdevice=True):
+    """A CUDA toolkit, and no other on the machine."""
+    fake_toolkit(folder, ptxas, libdevice)
     monkeypatch.setattr(toolkit, "roots", lambda: [folder])
+    monkeypatch.setattr(toolkit, "_plugin_roots", list)
     monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CUDA_ROOT", raising=False)
+    toolkit.prepare.cache_clear()
+
+
+def jax_card(capability="9.0", cuda="cuda 13000"):
+    client = SimpleNamespace(platform_version=cuda)
+    return SimpleNamespace(platform="gpu", compute_capability=capability, local_hardware_id=3, client=client)
 
 
 @pytest.fixture
 def card(launches, unchecked, monkeypatch, tmp_path):
-    """The CPU passes for an untested card with stand-in kernels, and the check has one sequence and one step."""
-    cpu, errors = jax.devices("cpu")[0], self_check.errors
-    monkeypatch.setattr(_devices, "locate", lambda _: SimpleNamespace(platform="gpu", compute_capability="9.0"))
-    monkeypatch.setattr(self_check, "errors", lambda cases, _, implementation: errors(cases, cpu, implementation))
-    monkeypatch.setattr(self_check, "_SIZES", [(2, 2, 2, 2), (1, 2, 2, 2)])
-    monkeypatch.setattr(self_check, "_EXACT_SIZES", (2, 3, 2, 2))
-    install(monkeypatch, tmp_path, "bin/ptxas", "nvvm/libdevice/libdevice.10.bc")
+    """The CPU passes for an untested card with stand-in kernels, and the check has two sequences and one step.
+
+    A child process would not have the stand-ins, so the card is one that a second process cannot use.
+    """
+    cpu, errors = jax.devices("cpu")[0], check_cases.errors
+    monkeypatch.setattr(_devices, "locate", lambda _: jax_card())
+    monkeypatch.setattr(self_check, "_in_a_child", lambda _: None)
+    monkeypatch.setattr(check_cases, "errors", lambda cases, _, implementation: errors(cases, cpu, implementation))
+    monkeypatch.setattr(check_cases, "_SIZES", [(2, 2, 2, 2), (1, 2, 2, 2)])
+    monkeypatch.setattr(check_cases, "_VARIANTS", [check_cases.Case(equations.GRU, 2, 3, 2, 2, exact=True)])
+    install(monkeypatch, tmp_path)
 
 
 def spoil(monkeypatch, name, change):
@@ -58,7 +72,7 @@ def spoil(monkeypatch, name, change):
     monkeypatch.setattr(sys.modules[KERNELS], name, lambda *args: jax.tree.map(change, right(*args)))
 
 
-def refuse(_):
+def refuse(*_):
     raise RuntimeError("no such\ninstruction")
 
 
@@ -115,36 +129,153 @@ def test_a_kernel_made_wrong(card, monkeypatch, name, change, cause):
 
 
 def test_without_libdevice_nothing_is_launched(card, launches, monkeypatch, tmp_path):
-    install(monkeypatch, tmp_path / "other", "bin/ptxas")
+    install(monkeypatch, tmp_path / "other", libdevice=False)
     assert_takes_the_scan("libdevice was not found")
     with pytest.raises(ValueError, match="libdevice was not found"):
         GRU.layer(*draw(GRU)[:3], implementation="pallas")
     assert not launches
 
 
-def test_the_first_folder_for_libdevice_decides(monkeypatch, tmp_path):
-    (tmp_path / "nvvm/libdevice").mkdir(parents=True)
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert f"is not in {tmp_path}" in toolkit.missing_libdevice()
-    (tmp_path / "nvvm/libdevice/libdevice.10.bc").touch()
-    assert toolkit.missing_libdevice() is None
+def test_with_only_an_old_assembler_nothing_is_launched(card, launches, monkeypatch, tmp_path):
+    install(monkeypatch, tmp_path / "other", ptxas="12.0.140")
+    assert_takes_the_scan("sm_90 needs ptxas 12.1 or later, and Mosaic takes ptxas 12.0.140")
+    with pytest.raises(ValueError, match=r"needs ptxas 12\.1"):
+        GRU.layer(*draw(GRU)[:3], implementation="pallas")
+    assert not launches
+
+
+@pytest.mark.parametrize("case", check_cases._VARIANTS, ids=str)
+def test_each_variant_passes_with_right_kernels_and_fails_with_wrong_ones(launches, monkeypatch, case):
+    case, cpu = case._replace(hidden=4), jax.devices("cpu")[0]
+    ((_, error),) = check_cases.errors([case], cpu, "pallas")
+    assert error <= case.tolerance
+    spoil(monkeypatch, "forward" if case.steps == 1 else "backward", lambda x: x * 1.05)
+    jax.clear_caches()
+    ((_, error),) = check_cases.errors([case], cpu, "pallas")
+    assert error > case.tolerance
+
+
+class Machine:
+    """Stands for a series of processes on one machine, whose check is the Python in `child`."""
+
+    def __init__(self, monkeypatch, folder):
+        self.monkeypatch, self.log = monkeypatch, folder / "log"
+        self.log.touch()
+        install(monkeypatch, folder)
+        monkeypatch.setattr(self_check, "_in_a_thread", lambda *_: verdicts.Verdict("it ran in a thread"))
+
+    def failure(self, child="started(); verdict(None)", card=None, processors=132):
+        """What a new process finds."""
+        preamble = f"""
+import json, os, resource, sys
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+print(sys.argv[1], file=open({str(self.log)!r}, "a"), flush=True)
+started = lambda: print({self_check._STARTED!r}, flush=True)
+verdict = lambda failure: print({self_check._VERDICT!r} + json.dumps(failure))
+say = lambda words: print(words, file=sys.stderr, flush=True)
+"""
+        self.monkeypatch.setattr(self_check, "_CHILD", preamble + child)
+        self_check._failures.clear()
+        device = _devices.Device("gpu", "a card", _devices.ARCHITECTURES["sm_80"], processors)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            cause = self_check.failure(card or jax_card(), device)
+        assert len([warning for warning in caught if "takes the scan" in str(warning.message)]) == (cause is not None)
+        return cause
+
+    @property
+    def checks(self):
+        numbers = self.log.read_text().split()
+        assert set(numbers) <= {str(jax_card().local_hardware_id)}
+        return len(numbers)
+
+
+@pytest.fixture
+def machine(unchecked, monkeypatch, tmp_path):
+    return Machine(monkeypatch, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("capability", "processors", "assembler", "checked"),
-    [("9.0", 132, True, False), ("9.0", 132, False, True), ("9.0", 78, True, True), ("8.0", 132, True, True)],
+    ("capability", "processors", "ptxas", "checks"),
+    [
+        ("9.0", 132, "13.0.88", 0),
+        ("9.0", 132, "13.1.80", 1),
+        ("9.0", 132, None, 1),
+        ("9.0", 78, "13.0.88", 1),
+        ("8.0", 132, "13.0.88", 1),
+    ],
 )
 def test_only_a_tested_card_with_its_compiler_skips_the_check(
-    unchecked, monkeypatch, tmp_path, capability, processors, assembler, checked
+    machine, monkeypatch, tmp_path, capability, processors, ptxas, checks
 ):
-    install(monkeypatch, tmp_path, "nvvm/libdevice/libdevice.10.bc", *["bin/ptxas"] * assembler)
-    monkeypatch.setattr(self_check, "TESTED", {("9.0", 132, jax.__version__)})
-    monkeypatch.setattr(self_check, "errors", lambda *_: refuse(None))
-    device = _devices.Device("gpu", "a card", _devices.ARCHITECTURES["sm_80"], processors)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        cause = self_check.failure(SimpleNamespace(platform="gpu", compute_capability=capability), device)
-    assert (cause is not None, len(caught)) == (checked, checked)
-    assert ("ptxas was not found" in str(cause)) == (not assembler)
+    install(monkeypatch, tmp_path / "other", ptxas)
+    monkeypatch.setattr(self_check, "TESTED", {("9.0", 132, jax.__version__, (13, 0))})
+    assert machine.failure(card=jax_card(capability), processors=processors) is None
+    assert machine.checks == checks
+
+
+@pytest.mark.parametrize(
+    ("child", "cause", "stored"),
+    [
+        ("started(); verdict(None)", None, True),
+        ("started(); verdict('they are wrong')", "they are wrong", True),
+        ("started(); say('LLVM ERROR'); os.abort()", "the kernels crashed the check with SIGABRT: LLVM ERROR", True),
+        ("started(); os.kill(os.getpid(), 9)", "the check of the kernels ended with status -9: ", False),
+        ("sys.exit('the card is busy')", "it ran in a thread", True),
+        ("started(); sys.exit('RESOURCE_EXHAUSTED')", "it ran in a thread", True),
+    ],
+    ids=["passes", "fails", "crashes", "is killed", "cannot start", "has no memory"],
+)
+def test_what_a_child_can_do_and_what_a_later_process_makes_of_it(machine, child, cause, stored):
+    assert [machine.failure(child), machine.failure(child)] == [cause, cause]
+    assert machine.checks == (1 if stored else 2)
+
+
+def test_a_child_that_hangs(machine, monkeypatch):
+    monkeypatch.setattr(self_check, "_CHILD_SECONDS", 0.2)
+    assert "did not end within" in machine.failure("import signal; signal.pause()")
+    assert not list(verdicts.folder().glob("*"))
+
+
+def test_whatever_changes_is_checked_again(machine, monkeypatch, tmp_path):
+    changes = [
+        lambda: monkeypatch.setattr(jax, "__version__", "99.0"),
+        lambda: monkeypatch.setattr(self_check.jaxlib, "__version__", "99.0"),
+        lambda: monkeypatch.setattr(fingerprint, "_source_hash", lambda: "another jaxgru"),
+        lambda: monkeypatch.setenv("XLA_FLAGS", "--another"),
+        lambda: toolkit.libdevice().write_text("another"),
+        lambda: monkeypatch.setenv("PATH", str(fake_toolkit(tmp_path / "other", "13.2.51") / "bin")),
+    ]
+    monkeypatch.setattr(toolkit, "roots", lambda: [tmp_path / "absent", tmp_path])
+    machine.failure()
+    for count, change in enumerate(changes, 2):
+        change()
+        machine.failure()
+        assert machine.checks == count
+    for options in ({"processors": 78}, {"card": jax_card("8.0")}, {"card": jax_card(cuda="cuda 12090")}, {}):
+        machine.failure(**options)
+    assert machine.checks == len(changes) + 4
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff\x00", b"[]", b'{"failure": null}', b'{"key": "x", "failure": null}'])
+def test_a_corrupt_verdict_is_replaced(machine, content):
+    machine.failure()
+    (file,) = verdicts.folder().iterdir()
+    file.write_bytes(content)
+    assert [machine.failure("started(); verdict('wrong')"), machine.failure()] == ["wrong", "wrong"]
+    assert machine.checks == 2
+
+
+def test_a_store_that_cannot_be_written(machine, tmp_path):
+    (tmp_path / "cache").write_text("a file in the place of the folder")
+    verdicts.forget_failures()
+    assert (machine.failure(), machine.failure(), machine.checks) == (None, None, 2)
+
+
+def test_only_failures_are_forgotten(machine):
+    machine.failure(processors=78)
+    machine.failure("started(); verdict('wrong')")
+    verdicts.forget_failures()
+    assert (machine.failure(processors=78), machine.failure(), machine.checks) == (None, None, 3)
 
 
 @pytest.mark.parametrize("architecture", _devices.ARCHITECTURES)
@@ -153,12 +284,18 @@ def test_the_cases_reach_every_kind_of_kernel(hopper, architecture, cell):
     def kinds(cases):
         return set().union(*(case.kinds(device) for case in cases))
 
+    def largest_cluster(kernels):
+        return max(kernel.blocks for kernel in kernels if getattr(kernel, "exchange", None) == "cluster")
+
     device, sizes = _devices.Device.typical(architecture), [2**n for n in range(2, 13)]
-    many = [self_check.Case(cell, steps, rows, h, h) for steps in (1, 64, 512) for rows in sizes for h in sizes]
-    assert kinds(self_check.cases(device, cell)) == kinds(many)
+    many = [check_cases.Case(cell, steps, rows, h, h) for steps in (1, 64, 512) for rows in sizes for h in sizes]
+    cases = check_cases.each_kind(device, cell)
+    assert kinds(cases) == kinds(many)
     names = {"warp", "cluster", "global", "PerStep", "FusedStep", "LargeStep", "skipping", "narrowing", "matmuls"}
-    assert {kind.split()[0] for kind in kinds(many)} == names
-    checked = [kernel for case in self_check.cases(device, cell) if not case.exact for kernel in case.kernels(device)]
+    assert {kind.split()[0] for kind in kinds(many)} - {"largest"} == names
+    checked = [kernel for case in cases for kernel in case.kernels(device)]
+    reachable = [kernel for case in many for kernel in case.kernels(device)]
+    assert largest_cluster(checked) == largest_cluster(reachable)
     between_blocks = {kernel.exchange for kernel in checked if getattr(kernel, "blocks", 1) > 1}
     assert between_blocks == ({"warp", "cluster", "global"} if device.clusters else {"global"})
 
@@ -178,7 +315,7 @@ def test_the_program_reports_checks_and_times(monkeypatch, capsys):
 
 @pytest.mark.filterwarnings("ignore:jaxgru takes the scan")
 def test_the_program_fails_with_a_wrong_kernel(card, monkeypatch, capsys):
-    monkeypatch.setattr(self_check, "_SIZES", [(1, 2, 2, 2)])
+    monkeypatch.setattr(check_cases, "_SIZES", [(1, 2, 2, 2)])
     spoil(monkeypatch, "forward", lambda x: x * 1.01)
     status, output = run_program(monkeypatch, capsys)
     assert (status, output.count("1.0e-02 FAILED")) == (1, 2)
@@ -192,16 +329,40 @@ def python(*args, **environment):
 
 
 @pytest.mark.gpu
-def test_the_check_passes_on_the_card(unchecked):
-    problem = draw(GRU)
-    with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        assert "mosaic_gpu" in jax.jit(partial(pull_back, GRU.layer)).lower(problem).as_text()
-    assert list(self_check._failures.values()) == [None]
+def test_the_check_passes_on_the_card_in_a_child_and_is_stored(unchecked, monkeypatch):
+    monkeypatch.setattr(self_check, "_in_a_thread", refuse)
+    for _ in range(2):
+        self_check._failures.clear()
+        jax.clear_caches()
+        with warnings.catch_warnings(action="error", category=RuntimeWarning):
+            assert "mosaic_gpu" in jax.jit(partial(pull_back, GRU.layer)).lower(draw(GRU)).as_text()
+        assert list(self_check._failures.values()) == [None]
+        monkeypatch.setattr(self_check, "_in_a_child", refuse)
+
+
+@pytest.mark.gpu
+def test_a_launch_that_ends_its_process_on_the_card(unchecked, monkeypatch):
+    """The child's first kernel is in a cluster of 32 blocks, which no card has. This process lives on."""
+    fault = """
+import resource
+from jaxgru._gpu.lib import threads
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+launch = threads.launch
+threads.launch = lambda *args, **grid: launch(*args, **grid | {"blocks": 32})
+from jaxgru._gpu import check_cases
+check_cases.default_cases = lambda _: [check_cases.Case(check_cases.GRU, 1, 3, 8, 40)]
+"""
+    monkeypatch.setattr(self_check, "_CHILD", fault + self_check._CHILD)
+    jax.clear_caches()
+    assert_takes_the_scan("the kernels crashed the check with SIGABRT", tolerance("pallas"))
+    jax.clear_caches()
 
 
 @pytest.mark.gpu
 def test_a_kernel_made_wrong_on_the_card(unchecked, monkeypatch):
-    monkeypatch.setattr(self_check, "_SIZES", [(3, 3, 8, 40)])
+    monkeypatch.setattr(self_check, "_in_a_child", lambda _: None)
+    monkeypatch.setattr(check_cases, "_SIZES", [(3, 3, 8, 40)])
+    monkeypatch.setattr(check_cases, "_VARIANTS", ())
     spoil(monkeypatch, "backward", lambda x: x * 1.01)
     jax.clear_caches()
     assert_takes_the_scan("off by", tolerance("pallas"))

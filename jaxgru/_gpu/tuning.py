@@ -18,6 +18,7 @@ MAX_ROWS = 2**31 - 2**16  # Steps times batch rows. A row's index is 32 bits, wi
 
 # How many clusters of each size run at once on 132 processors. A cluster cannot span two groups of processors.
 _CLUSTERS = {1: 132, 2: 64, 4: 28, 6: 14, 8: 14}
+LARGEST_CLUSTER = max(_CLUSTERS)
 
 
 def kernel_for(problem: Problem, device: Device, backward: bool, required: bool) -> Kernel | None:
@@ -112,7 +113,7 @@ def _in_cluster(problem: Problem, device: Device, backward: bool) -> Persistent 
     """
     last = None
     for config in _thinnest_first(problem, backward):
-        if config.blocks <= (max(_CLUSTERS) if device.clusters else 1):
+        if config.blocks <= (LARGEST_CLUSTER if device.clusters else 1):
             last = _fitted(config, problem, device, backward) or last
             if last and _waves(last, problem, device) == 1:
                 break
