@@ -340,21 +340,43 @@ def test_the_check_passes_on_the_card_in_a_child_and_is_stored(unchecked, monkey
         monkeypatch.setattr(self_check, "_in_a_child", refuse)
 
 
-@pytest.mark.gpu
-def test_a_launch_that_ends_its_process_on_the_card(unchecked, monkeypatch):
-    """The child's first kernel is in a cluster of 32 blocks, which no card has. This process lives on."""
-    fault = """
-import resource
+# No card has clusters of 32 blocks.
+TOO_LARGE_A_CLUSTER = """
 from jaxgru._gpu.lib import threads
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 launch = threads.launch
 threads.launch = lambda *args, **grid: launch(*args, **grid | {"blocks": 32})
+"""
+# Mosaic ends its process if `CUDA_HOME` has an empty folder for libdevice. XLA reads `CUDA_ROOT`.
+UNNOTICED_EMPTY_TOOLKIT = """
+import os
+from jaxgru._gpu import toolkit
+os.environ["CUDA_HOME"] = os.environ["EMPTY_TOOLKIT"]
+toolkit.prepare = lambda _: None
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (TOO_LARGE_A_CLUSTER, "because the kernels (raised|crashed)"),
+        (UNNOTICED_EMPTY_TOOLKIT, "because the kernels crashed the check with SIGABRT"),
+    ],
+    ids=["launch", "compiler"],
+)
+def test_this_process_outlives_a_fault_in_the_child_on_the_card(unchecked, monkeypatch, tmp_path, fault, cause):
+    (tmp_path / "nvvm/libdevice").mkdir(parents=True)
+    monkeypatch.setenv("EMPTY_TOOLKIT", str(tmp_path))
+    monkeypatch.setenv("CUDA_ROOT", str(toolkit.libdevice().parents[2]))
+    one_step = """
+import resource
 from jaxgru._gpu import check_cases
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 check_cases.default_cases = lambda _: [check_cases.Case(check_cases.GRU, 1, 3, 8, 40)]
 """
-    monkeypatch.setattr(self_check, "_CHILD", fault + self_check._CHILD)
+    monkeypatch.setattr(self_check, "_CHILD", one_step + fault + self_check._CHILD)
     jax.clear_caches()
-    assert_takes_the_scan("the kernels crashed the check with SIGABRT", tolerance("pallas"))
+    assert_takes_the_scan(cause, tolerance("pallas"))
     jax.clear_caches()
 
 
