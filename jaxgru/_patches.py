@@ -7,11 +7,10 @@ without it, and the other way round. The `jit` here keeps them apart.
 
 import functools
 import itertools
-import operator
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import jax
@@ -22,10 +21,6 @@ from jax.experimental.xla_metadata import set_xla_metadata
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NAMESPACES = (vars(jnp), vars(lax), vars(jax.nn))
-# Qwix patches a plain function in place, by replacing its code.
-_PLAIN_FUNCTIONS = [x for namespace in _NAMESPACES for x in namespace.values() if isinstance(x, FunctionType)]
-_code_of = operator.attrgetter("__code__")
-
 _MATMULS = ((jnp, "dot"), (lax, "dot"), (lax, "dot_general"))  # what a scan's `jnp.dot` goes through
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _jax_jit = jax.jit  # `jax.jit` itself may be replaced at the time of a call, as by `chex.fake_jit`.
@@ -37,20 +32,18 @@ _trace_numbers = itertools.count()
 class _Snapshot:
     """What `jax.numpy`, `jax.lax` and `jax.nn` hold at one moment."""
 
-    contents: tuple[list[object], ...]
-    code: list[CodeType]
+    contents: list[list[object]]
 
     @classmethod
     def now(cls) -> "_Snapshot":
-        contents = tuple(list(namespace.values()) for namespace in _NAMESPACES)
-        return cls(contents, list(map(_code_of, _PLAIN_FUNCTIONS)))
+        return cls([list(namespace.values()) for namespace in _NAMESPACES])
 
     def __hash__(self) -> int:
         return 0  # A cache holds only a few, and comparing them is quicker than hashing them.
 
 
 def _is_from_jax(function: Any) -> bool:
-    """By the file of its code. `functools.wraps` gives a replacement the original's name and module."""
+    """By the file of its code. Qwix keeps the function and replaces its code, and `functools.wraps` copies names."""
     if isinstance(function, _JITTED):
         function = cast(Any, function).__wrapped__
     return isinstance(function, FunctionType) and function.__code__.co_filename.startswith(_JAX_FOLDER)

@@ -21,9 +21,12 @@ AnyWeights = Weights | two_stage.TwoStageWeights
 
 def promoted(*trees: object) -> np.dtype:
     """The dtype that holds all these arrays and dtypes, whatever the promotion mode."""
-    distinct = {getattr(x, "dtype", x) for x in jax.tree.leaves(trees)}  # Every eager call pays for each of them.
+    given = {getattr(x, "dtype", x) for x in jax.tree.leaves(trees)}
+    dtypes = set(map(jax.dtypes.canonicalize_dtype, given))
+    if len(dtypes) == 1:  # The usual case, in which `result_type` would only slow an eager step down.
+        return dtypes.pop()
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*map(jax.dtypes.canonicalize_dtype, distinct))
+        return jnp.result_type(*dtypes)
 
 
 def solve(spec: Spec, weights: AnyWeights, inputs: Inputs) -> Outputs:
