@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,17 +14,52 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.typing import DTypeLike
 
-# Whether `jaxgru._transforms` works. Without it there are no kernels, and an accelerator takes `"custom_vjp"`.
+# Whether `jaxgru._transforms` works. Without it there are no kernels, and the scans are called directly.
 OWN_PRIMITIVES = jax.__version_info__ >= (0, 10, 2)
 
 # Whether a mesh's explicit axes can be mapped over inside `jit`.
 EXPLICIT_AXES = hasattr(jax.sharding, "use_abstract_mesh")
 
+# Whether the gradient of a `dynamic_slice` under `vmap` is right for a start that is out of bounds.
+VMAP_CLAMPS_SLICES = jax.__version_info__ >= (0, 9)
+
 # The primitives that only call a jaxpr, and those that call one and have a derivative of their own.
 JITS = frozenset({"jit", "pjit"})
 CHECKPOINTS = frozenset({"checkpoint", "remat", "remat2"})
 CALLS = JITS | CHECKPOINTS | {"closed_call", "core_call", "eval_jaxpr"}
-CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"})
+CUSTOM_VJPS = frozenset({"custom_vjp_call", "custom_vjp_call_jaxpr"})
+CUSTOM_DERIVATIVES = CUSTOM_VJPS | {"custom_jvp_call"}
+
+_traces: Any = jax.extend.core if hasattr(jax.extend.core, "set_current_trace") else jax.core
+take_current_trace = _traces.take_current_trace
+set_current_trace = _traces.set_current_trace
+
+
+class TraceAtItsParentsLevel(jax.core.Trace):
+    """A trace in which Flax and Haiku let a module change whenever they would in its parent.
+
+    JAX knows a trace by its private `_weakref`, and reads that for two purposes. `get_opaque_trace_state` gives it to
+    libraries, which must see the parent's. `jit` keeps its compiled calls under it, and must see this trace's own: with
+    the parent's, it would run a function that it has already compiled without showing it to this trace.
+    """
+
+    def __init__(self, parent: Any) -> None:
+        self.parent_trace = parent
+        super().__init__()
+        self.requires_low = getattr(parent, "requires_low", True)
+
+    @property
+    def _weakref(self) -> Any:
+        for_a_library = sys._getframe(1).f_code.co_name in ("get_opaque_trace_state", "_weakref")
+        return self.parent_trace._weakref if for_a_library else self._own_weakref
+
+    @_weakref.setter
+    def _weakref(self, reference: Any) -> None:
+        self._own_weakref = reference
+
+
+def jit_is_disabled() -> bool:
+    return jax.config.values["jax_disable_jit"]
 
 
 def body_of(eqn: JaxprEqn) -> Any:
@@ -36,11 +72,17 @@ def opened(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def jaxprs_in(params: dict[str, Any]) -> Iterator[Jaxpr]:
+    """The jaxprs among an operation's parameters."""
+    for param in params.values():
+        for jaxpr, _ in map(opened, param if isinstance(param, tuple) else [param]):
+            if isinstance(jaxpr, Jaxpr):
+                yield jaxpr
+
+
 def equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """The equations of the jaxprs among an equation's parameters."""
-    for param in eqn.params.values():
-        for jaxpr, _ in map(opened, param if isinstance(param, tuple) else [param]):
-            yield from jaxpr.eqns if isinstance(jaxpr, Jaxpr) else ()
+    return (inner for jaxpr in jaxprs_in(eqn.params) for inner in jaxpr.eqns)
 
 
 @contextlib.contextmanager

@@ -54,7 +54,7 @@ def choose(problem: Problem, device: Device, requested: Implementation | None, b
         raise ValueError(
             f'implementation="pallas" cannot serve this call: {obstacle}. Pass None to take the scan here.'
         )
-    return Choice(Explanation("xla" if _compat.OWN_PRIMITIVES or device.platform == "cpu" else "custom_vjp", obstacle))
+    return Choice(Explanation("xla", obstacle))
 
 
 def _too_old() -> str | None:

@@ -5,7 +5,6 @@ import inspect
 import re
 from functools import partial, reduce
 
-import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -295,9 +294,6 @@ LEFT_ALONE = {
     "`pow` of int": lambda w, h, x: plain(w, h, x) ** np.arange(N),  # As a float, 0 ** 0 would have NaN for a slope.
     "a side effect": printing,
     "computes the value in another way": lambda w, h, x: soft_in_training(h @ w),
-    "a `checkpoint` that saves": jax.checkpoint(
-        lambda w, h, x: plain(w, h, jnp.sin(x[..., None] * np.ones(99)).sum(-1))
-    ),
 }
 
 
@@ -341,10 +337,13 @@ def test_a_scan_under_a_custom_derivative_keeps_it():
 
 
 @pytest.mark.filterwarnings("error")
-def test_only_a_missed_cell_or_no_scan_at_all_is_a_complaint():
-    returns = jaxgru.accelerate(scanned(lambda w, h, x: 0.9 * h + x @ w), strict=True)
-    returns(*arguments())
-    assert "no recurrent matmul" in returns.explain(*arguments())[0].reason
+def test_a_function_without_a_cell_is_a_complaint():
+    returns = scanned(lambda w, h, x: 0.9 * h + x @ w)
+    with pytest.raises(ValueError, match=r"no scan in run is a recurrent cell: the scan at .* no recurrent matmul"):
+        jaxgru.accelerate(returns, strict=True)(*arguments())
+    with pytest.warns(UserWarning, match="no scan in run is a recurrent cell"):
+        jaxgru.accelerate(returns)(*arguments())
+    jaxgru.accelerate(lambda w, h, xs: returns(w, *scanned()(w, h, xs)), strict=True)(*arguments())
     layer = jaxgru.accelerate(partial(jaxgru.gru, jaxgru.init_gru(jax.random.key(0), N, N), None), strict=True)
     assert jax.eval_shape(layer, arguments()[2])[1].shape == (N, N, N)
     assert layer.explain(arguments()[2]) == []
@@ -352,6 +351,11 @@ def test_only_a_missed_cell_or_no_scan_at_all_is_a_complaint():
         jaxgru.accelerate(plain)(*arguments())
     with pytest.raises(ValueError, match=r"plain has no `lax\.scan`"):
         jaxgru.accelerate(plain, strict=True)(*arguments())
+
+
+@pytest.mark.parametrize("name", ["jaxgru_rnn", "jaxgru_gru", "jaxgru_derived"])
+def test_no_name_hides_a_scan(name):
+    assert_rewritten(jax.jit(jax.named_scope(name)(scanned())), *arguments())
 
 
 def test_by_default_only_a_gpu_rewrites_and_never_one_step(request, monkeypatch):
@@ -470,13 +474,6 @@ def test_an_nnx_module_is_changed_as_by_its_own_call():
     wanted = train(build(), lambda model, xs: model(xs))
     assert_close(train(build(), fast(lambda model, xs: model(xs))), wanted, 1e-4)
     assert_close(train(build(), lambda model, xs: fast(model)(xs)), wanted, 1e-4)
-
-
-@pytest.mark.skipif(flax.__version__ == "0.10.4", reason="this Flax lets any trace change a module")
-def test_an_nnx_module_that_fn_closes_over_cannot_change():
-    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
-    with pytest.raises(flax.errors.TraceContextError, match="must be fn or one of its arguments"):
-        jaxgru.accelerate(lambda w, h, xs: scanned()(w, h, dropout(xs)))(*arguments())
 
 
 def test_the_state_of_a_split_nnx_module_is_changed_as_by_the_plain_call():

@@ -383,7 +383,7 @@ def test_explain_takes_a_module_or_its_variables(cell, hopper):
     ours = partial(getattr(jaxgru.nnx, cell.name), 3, 5, **stack)
     linen = partial(getattr(jaxgru.linen, cell.name), 5, **stack)
     module, variables = nnx.eval_shape(lambda: ours(rngs=nnx.Rngs(0))), jax.eval_shape(linen().init, KEY, None, xs)
-    assert wanted.implementation == ("pallas" if _compat.OWN_PRIMITIVES else "custom_vjp")
+    assert wanted.implementation == ("pallas" if _compat.OWN_PRIMITIVES else "xla")
     for given in (module, nnx.state(module), linen(), linen().bind(variables), variables, variables["params"]):
         assert jaxgru.explain(given, xs, reset=reset, lengths=lengths) == wanted
     assert jaxgru.explain(getattr(jaxgru.linen, f"{cell.name}Cell")(5), xs) == wanted

@@ -1,4 +1,4 @@
-"""Before jax 0.10.2, an accelerator takes `"custom_vjp"`. On a later jax, these tests pretend that it is as old."""
+"""Before jax 0.10.2, an accelerator calls the scans directly. On a later jax, these tests pretend that it is as old."""
 
 from functools import partial
 from importlib import import_module
@@ -30,7 +30,7 @@ def _older(monkeypatch):
 def test_explain_says_which_jax_brings_the_kernels():
     params, _, xs, *_ = draw(GRU)
     choice = jaxgru.explain(params, xs)
-    assert choice.implementation == "custom_vjp"
+    assert choice.implementation == "xla"
     assert f"jax 0.11.2 or later, and this is {jax.__version__}" in choice.reason
     with pytest.raises(ValueError, match=r"jax 0\.11\.2 or later"):
         jaxgru.gru(params, None, xs, implementation="pallas")
@@ -39,7 +39,9 @@ def test_explain_says_which_jax_brings_the_kernels():
 @pytest.mark.parametrize("transform", [jax.vmap, jax.pmap])
 def test_the_functions(cell, transform):
     problems = [draw(cell, seed=seed) for seed in range(4)]
-    assert "custom_vjp" in str(jax.make_jaxpr(cell.layer)(*problems[0][:4]))
+    text = str(jax.make_jaxpr(cell.layer)(*problems[0][:4]))
+    assert "unroll=8" in text
+    assert "jaxgru_forward" not in text
     got = transform(partial(pull_back, cell.layer, remat=cell is GRU))(stack(problems))
     assert_close(got, stack(list(map(expected, problems))), 1e-5)
 
@@ -62,12 +64,12 @@ def test_rows_split_over_devices(how, implementation):
     assert_close(got, expected(problem), 1e-5)
 
 
-def test_xla_still_has_forward_mode():
+def test_forward_mode():
     def run(problem, implementation):
         layer = partial(GRU.layer, reset=problem.reset, implementation=implementation)
         return jax.jvp(layer, problem[:3], problem[:3])
 
-    assert_close(run(draw(GRU), "xla"), in_float64(run, draw(GRU)), 1e-5)
+    assert_close(run(draw(GRU), None), in_float64(run, draw(GRU)), 1e-5)
 
 
 def gradients_on_each_device(apply, variables, xs):
@@ -81,7 +83,7 @@ XS = np.random.default_rng(0).standard_normal((4, 2, 3, 6, 3), np.float32)
 def test_a_flax_class_accelerated():
     rnn = nn.RNN(nn.GRUCell(5, bias_init=nn.initializers.normal(0.5)))
     variables, apply = rnn.init(jax.random.key(0), XS[0, 0]), jaxgru.accelerate(rnn.apply, strict=True)
-    assert [choice.implementation for choice in apply.explain(variables, XS[0, 0])] == ["custom_vjp"]
+    assert [choice.implementation for choice in apply.explain(variables, XS[0, 0])] == ["xla"]
     got, wanted = (gradients_on_each_device(f, variables, XS) for f in (apply, rnn.apply))
     assert_close(got, wanted, 1e-5)
 

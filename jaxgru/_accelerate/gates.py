@@ -1,7 +1,7 @@
 """A step in the drivers' terms: a cell, the gates that its matmuls feed, and its extras."""
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from jax import lax
 from jaxgru import _compat
 from jaxgru._accelerate import hoisting, views
 from jaxgru._accelerate.loop import Loop, Product, Tiled
-from jaxgru._accelerate.step import Kind, NotACell, Step, Value, needed
+from jaxgru._accelerate.step import Kind, NotACell, Step, Value, needed, reaching
 from jaxgru._accelerate.views import Label, Labels, Projection, View
 from jaxgru._cells import derive, translate
 from jaxgru._cells.cell import Cell, Extras
@@ -46,6 +46,7 @@ class Plan(NamedTuple):
         projections: For each of `input_gates`, its inputs as matmuls of the same operands. `None` if they are not.
         emitted: The values in the loop that the scan's outputs need. Their nodes are the numbers of the cell's outputs.
         dtype: The widest in the loop, which the drivers' sequences take.
+        useful: The values that gradients reach, from the results for which this plan gives derivatives.
     """
 
     step: Step
@@ -58,24 +59,46 @@ class Plan(NamedTuple):
     emitted: dict[Value, Tiled]
     dtype: np.dtype
     precision: lax.PrecisionLike
+    useful: set[Value]
+
+    def views(self) -> Iterator[View]:
+        """All that the drivers' operands are made of."""
+        yield from (*self.extras.per_step, *self.extras.constants)
+        for gate in self.input_gates + self.recurrent_gates:
+            yield from gate.biases
+            yield from [] if self.projections else gate.inputs
+            yield from [gate.weights] if gate.weights else []
+        yield from (view for projections in self.projections or () for p in projections for view in (p.x, p.w))
 
 
-def plan_of(step: Step) -> Plan:
-    """Raises `NotACell` unless the step is one."""
+def plan_of(step: Step, served: Sequence[Value] | None = None, unperturbed: Collection[Value] = ()) -> Plan:
+    """Raises `NotACell` unless the step is one.
+
+    Args:
+        served: The results whose derivatives the plan must give. By default, all.
+        unperturbed: Inputs that have no tangent. In one array with the gates, they would get one of zero.
+    """
     old, new = _states(step)
-    loop, path = Loop(old), [op for op in needed(new) if op.kind == Kind.CARRIED]
+    useful = reaching(step, [*step.new_carry, *step.ys] if served is None else served)
+    path = [op for op in needed(new) if op.kind == Kind.CARRIED]
+    dtypes = {x.aval.dtype for x in [*old, *(x for op in path for x in op.operands + op.results)]}
+    dtype = promoted([dtype for dtype in dtypes if translate.is_float(dtype)])
+    state_dtype = promoted(dtype, np.dtype("float32"))
+    loop = Loop(old, new, state_dtype)
     for operation in path:
         loop.follow(operation)
     hoisting.check(step)
-    offered = _passing_gradients(new).union(old, (x for x in loop.tiled if not x.differentiable))
+    offered = _passing_gradients([x for x in new if x in useful]).union(
+        old, (x for x in loop.tiled if not x.differentiable)
+    )
     after = [op for op in needed(step.ys, offered) if op.kind == Kind.CARRIED]
     emitted = {x: loop.tiled[x] for x in [*step.ys, *(x for op in after for x in op.operands)] if x in offered}
+    emitted = {x: tiled if x in useful else loop.without_gradient(x, tiled) for x, tiled in emitted.items()}
     outputs = list(dict.fromkeys(node for tiled in emitted.values() for node in tiled.nodes.ravel().tolist()))
-    emitted = {x: tiled._replace(nodes=np.vectorize(outputs.index)(tiled.nodes)) for x, tiled in emitted.items()}
-    dtypes = {x.aval.dtype for x in [*old, *(x for op in path for x in op.operands + op.results)]}
-    dtype = promoted([dtype for dtype in dtypes if translate.is_float(dtype)])
+    emitted = {x: tiled.map(outputs.index) for x, tiled in emitted.items()}
 
-    gates = _Gates(loop, [*map(loop.new_state, new), *outputs], dtype)
+    new_states = [loop.new_state(x, passes_gradient=x in useful) for x in new]
+    gates = _Gates(loop, [*new_states, *outputs], dtype, unperturbed)
     summed = [gate for gate in gates.recurrent if gate.inputs]
     projected = gates.common_operands(summed)
     apart = gates.take_inputs_apart(summed, projected)
@@ -95,16 +118,19 @@ def plan_of(step: Step) -> Plan:
         inputs_apart=[gate.node for gate in apart],
         recurrent_apart=[gate.node for gate in rest],
         extras=Extras(*map(tuple, groups)),
-        differentiable={node for node in leaves if graph[node].param.value.differentiable},
+        differentiable={node for node in leaves if graph[node].param.value in useful},
         new_states=gates.results[: len(old)],
         outputs=gates.results[len(old) :],
     )
     try:
-        cell = derive.cell(graph, nodes, promoted(dtype, np.dtype("float32")))
+        cell = derive.cell(graph, nodes, state_dtype)
     except translate.NotPointwise as obstacle:
         raise NotACell(f"a derivative with {obstacle}") from None
     axes = Axes(gates.sets, tuple(x for x in loop.batch if x not in gates.sets), loop.unit, loop.depth, loop.axes)
-    return Plan(step, cell, axes, summed + apart, summed + rest, projections, extras, emitted, dtype, loop.precision)
+    input_gates, recurrent_gates = summed + apart, summed + rest
+    return Plan(
+        step, cell, axes, input_gates, recurrent_gates, projections, extras, emitted, dtype, loop.precision, useful
+    )
 
 
 def _passing_gradients(new: Sequence[Value]) -> set[Value]:
@@ -134,8 +160,9 @@ def _states(step: Step) -> tuple[list[Value], list[Value]]:
 class _Gates:
     """Moves what does not depend on the carry out of the graph and into gates, which the drivers add up themselves."""
 
-    def __init__(self, loop: Loop, results: list[int], dtype: np.dtype) -> None:
+    def __init__(self, loop: Loop, results: list[int], dtype: np.dtype, unperturbed: Collection[Value]) -> None:
         self.loop, self.graph, self.results, self.dtype = loop, loop.graph, results, dtype
+        self.unperturbed = unperturbed
         products = sorted(self.leaves(Product), key=lambda node: self.graph[node].param.weights.place)
         if not products:
             raise NotACell("no matmul on the path from one carry to the next")
@@ -201,7 +228,9 @@ class _Gates:
             p.precision == self.loop.precision and promoted(self.dtype, p.x.value.aval, p.w.value.aval) == self.dtype
         )
         apart = self.loop.unit not in p.x.labels and set(p.w.labels) <= {*self.sets, self.loop.unit, p.features}
-        return alike and apart and p.features.size != 0
+        # The drivers would copy an input that the rows share, and project each copy.
+        for_each_row = set(self.loop.batch) <= {*self.sets, *p.x.labels}
+        return alike and apart and for_each_row and p.features.size != 0
 
     def _operands(self, gate: Gate) -> tuple[tuple[View, Label], ...]:
         return tuple((p.x, p.features) for p in self.projections(gate.inputs) or ())
@@ -214,7 +243,8 @@ class _Gates:
             view, gate = self.graph[node].param, Gate(node)
             if node not in early and translate.is_float(view.value.aval.dtype):
                 found.append((gate, self._absorb(gate, view)))
-        return sorted((pair for pair in found if pair[0].inputs), key=lambda pair: pair[0].inputs[0].place)
+        usable = (pair for pair in found if any(view.value not in self.unperturbed for view in pair[0].inputs))
+        return sorted(usable, key=lambda pair: pair[0].inputs[0].place)
 
     def common_operands(self, summed: Sequence[Gate]) -> tuple[tuple[View, Label], ...] | None:
         """The arrays that every one of these gates projects, if that is all that their inputs are."""

@@ -12,7 +12,6 @@ from jaxgru._accelerate.step import LAYOUTS, Kind, NotACell, Operation, Step, Va
 from jaxgru._cells import translate
 
 Bind = Callable[[JaxprEqn, Sequence[Any]], list[Array]]
-_LARGE = 16
 _SURE_TO_MAP = translate.POINTWISE | LAYOUTS | {"concatenate", "dot_general", "reduce_max", "reduce_sum"}
 
 
@@ -25,16 +24,6 @@ def check(step: Step) -> None:
         hoisted = operation.kind != Kind.CARRIED or operation not in path
         if hoisted and operation.name not in _SURE_TO_MAP and (obstacle := _obstacle(operation)):
             raise NotACell(obstacle, operation)
-        if hoisted and step.checkpointed and operation.kind != Kind.FIXED and _is_large(step, operation):
-            shape = operation.results[0].aval.shape
-            raise NotACell(f"a `checkpoint` that saves holding an array of {shape} for all steps, made", operation)
-
-
-def _is_large(step: Step, operation: Operation) -> bool:
-    """Whether a result dwarfs all that the scan holds for each step anyway, as a vocabulary's logits do."""
-    held = [x.aval.size for x in [*step.arguments, *step.ys] if x.kind != Kind.FIXED]
-    sizes = [x.aval.size for x in operation.results]
-    return not any(map(jax.export.is_symbolic_dim, held + sizes)) and max(sizes) > _LARGE * max(held)
 
 
 def _obstacle(operation: Operation) -> str | None:
@@ -78,6 +67,33 @@ def _maps(operation: Operation) -> bool:
     return True
 
 
+def copied_by(operation: Operation) -> list[Value]:
+    """The fixed operands of which each step needs its own copy, if the operation runs for all steps at once.
+
+    Under `vmap`, a `cond` selects among copies of its operands. A `custom_vjp` rule would get the sum over the steps
+    of a shared operand's gradient, where the scan gives it each step's.
+    """
+    fixed = [x for x in operation.operands if x.kind == Kind.FIXED]
+    if _has(operation, "cond"):
+        return fixed
+    return [x for x in fixed if x.differentiable] if _has(operation, *_compat.CUSTOM_VJPS) else []
+
+
+def runs_step_by_step(operation: Operation) -> bool:
+    """Whether an operation that leaves the loop needs a loop of its own."""
+    if _has(operation, "while"):  # Under `vmap`, it runs on values that a condition keeps from it, and may never end.
+        return True
+    if _has(operation, "dynamic_slice") and not _compat.VMAP_CLAMPS_SLICES:
+        return True
+    copied = [x.aval.size for x in copied_by(operation)]
+    own = [x.aval.size for x in [*operation.operands, *operation.results] if x.kind != Kind.FIXED]
+    return not any(map(jax.export.is_symbolic_dim, copied + own)) and sum(copied) > sum(own)
+
+
+def _has(operation: Operation, *names: str) -> bool:
+    return any(eqn.primitive.name in names for eqn in within(operation.eqn))
+
+
 class Values:
     """The arrays of a step's values. All but the fixed ones have a leading axis of steps."""
 
@@ -90,8 +106,10 @@ class Values:
     def compute(self, wanted: Iterable[Value]) -> None:
         wanted = list(dict.fromkeys(wanted))
         for op in needed(wanted, self.arrays):
-            if op.kind != Kind.FIXED and any("custom_vjp" in eqn.primitive.name for eqn in within(op.eqn)):
-                self._run_for_each_step(op)
+            if op.kind != Kind.FIXED and runs_step_by_step(op):
+                self._run_step_by_step(op)
+            elif op.kind != Kind.FIXED and _has(op, *_compat.CUSTOM_VJPS):
+                self._run_on_copies(op)
         operations = needed(wanted, self.arrays)
         self._run([op for op in operations if op.kind == Kind.FIXED], self.arrays)
         timed = [op for op in operations if op.kind != Kind.FIXED]
@@ -106,8 +124,18 @@ class Values:
         if wanted:
             self.arrays.update(zip(wanted, jax.vmap(one_step)(*(self[x] for x in read)), strict=True))
 
-    def _run_for_each_step(self, op: Operation) -> None:
-        """Under `vmap`, a `custom_vjp` rule gets the sum over steps of the gradient of anything that is not mapped."""
+    def _run_step_by_step(self, op: Operation) -> None:
+        self.compute(op.operands)
+        varying = [x for x in op.operands if x.kind != Kind.FIXED]
+
+        def one_step(arrays: list[Array]) -> list[Array]:
+            now = dict(zip(varying, arrays, strict=True))
+            return self._bind(op.eqn, [now.get(x, self[x]) for x in op.operands])
+
+        self.arrays.update(zip(op.results, jax.lax.map(one_step, [self[x] for x in varying]), strict=True))
+
+    def _run_on_copies(self, op: Operation) -> None:
+        """For all steps at once, with a copy for each step of the fixed operands that have a gradient."""
         self.compute(op.operands)
         axes = [0 if x.kind != Kind.FIXED or x.differentiable else None for x in op.operands]
         spread = [x.kind == Kind.FIXED and x.differentiable for x in op.operands]

@@ -8,6 +8,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 _LIBRARIES = ("jax", "jaxgru", "jaxtyping", "flax", "haiku", "equinox")
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _is_users(file: str) -> bool:
@@ -21,7 +22,15 @@ def line_of(eqn: JaxprEqn) -> str | None:
     return next((f"{frame.file_name}:{frame.line_num}" for frame in frames if _is_users(frame.file_name)), None)
 
 
+def _place_of(jaxpr: Any) -> str:
+    """`file:line` of the function that a jaxpr was traced from, or nothing if JAX does not know."""
+    return (getattr(jaxpr.debug_info, "func_src_info", None) or "").partition(" at ")[2]
+
+
 def is_users_function(jaxpr: Any) -> bool:
     """A library's jitted function is traced once, so the lines in it are those of whoever called it first."""
-    _, at, file = (jaxpr.debug_info.func_src_info or "").partition(" at ")
-    return bool(at) and _is_users(file)
+    return bool(_place_of(jaxpr)) and _is_users(_place_of(jaxpr))
+
+
+def is_our_function(jaxpr: Any) -> bool:
+    return _place_of(jaxpr).startswith(_OUR_FOLDER)

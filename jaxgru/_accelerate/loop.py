@@ -2,23 +2,25 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
 from jaxgru import _compat
 from jaxgru._accelerate import views
-from jaxgru._accelerate.step import Kind, NotACell, Operation, Value
+from jaxgru._accelerate.step import LAYOUTS, Kind, NotACell, Operation, Value
 from jaxgru._accelerate.views import Label, Labels, Span, View, labelled, size_of
-from jaxgru._cells import translate
+from jaxgru._cells import rounding, translate
 from jaxgru._cells.program import Graph
 
 _MOST_TILES = 32  # in one array
+_EXACT = (
+    LAYOUTS | translate.IDENTITIES | {"abs", "concatenate", "max", "min", "neg", "select_n", "stack", "stop_gradient"}
+)
 
 
 class Tiled(NamedTuple):
@@ -29,6 +31,9 @@ class Tiled(NamedTuple):
 
     nodes: NDArray[np.int_]
     axes: tuple[Labels, ...]
+
+    def map(self, function: Callable[[int], int]) -> "Tiled":
+        return self._replace(nodes=np.reshape(list(map(function, self.nodes.ravel().tolist())), self.nodes.shape))
 
 
 def _spans(axes: Sequence[Labels], index: Sequence[int]) -> tuple[Span, ...]:
@@ -45,13 +50,16 @@ class Product:
 class Loop:
     """Follows carried operations in order. The graph's inputs are the states, `Product`s and `View`s."""
 
-    def __init__(self, states: Sequence[Value]) -> None:
+    def __init__(self, states: Sequence[Value], new_states: Sequence[Value], state_dtype: np.dtype) -> None:
         *batch, hidden = states[0].aval.shape
         self.batch = labelled(*(Label(axis, size) for axis, size in enumerate(batch)))
         self.unit, self.depth = Label("unit", hidden), Label("depth", hidden)
         self.axes = (*(labelled(Label(axis, size)) for axis, size in enumerate(batch)), labelled(self.unit))
         self.graph = Graph()
         self.states = [self.graph.input() for _ in states]
+        self._state_dtype = state_dtype
+        self._gate_sums = set[Value]()
+        self._narrow_states = {x for x in new_states if x.aval.dtype != state_dtype}
         self.operand: int | None = None
         self.precision: lax.PrecisionLike = None
         ones = (1,) * len(self.axes)
@@ -64,20 +72,28 @@ class Loop:
             return translate.constant(self.graph, number)
         return self.graph.input(view, translate.is_bool(view.value.aval.dtype))
 
-    def new_state(self, value: Value) -> int:
+    def new_state(self, value: Value, passes_gradient: bool) -> int:
         if value.kind != Kind.CARRIED:
             return self.known(View(value, tuple(Span(0, labels) for labels in self.axes)))
         if self.tiled[value].axes != self.axes:
             raise NotACell("a carry whose axes change places", value.source)
-        return int(self.tiled[value].nodes.item())
+        tiled = self.tiled[value] if passes_gradient else self.without_gradient(value, self.tiled[value])
+        return int(tiled.nodes.item())
+
+    def without_gradient(self, value: Value, tiled: Tiled) -> Tiled:
+        return tiled.map(lambda node: self.graph.apply("stop_gradient", node)) if value.differentiable else tiled
+
+    def _applied(self, function: Callable[[Graph, int, np.dtype], int], value: Value, tiled: Tiled) -> Tiled:
+        """One of the functions of `rounding`, to the dtype of `value`."""
+        return tiled.map(lambda node: function(self.graph, node, value.aval.dtype))
 
     def follow(self, operation: Operation) -> None:
-        name = operation.name
+        name, first = operation.name, operation.operands[0]
         try:
-            if narrow := _rounded_to(operation):
-                (nodes, axes), bits = self.tiled[operation.operands[0]], (narrow.nexp, narrow.nmant)
-                rounded = [self.graph.apply("reduce_precision", node, param=bits) for node in nodes.ravel().tolist()]
-                results = [Tiled(np.reshape(rounded, nodes.shape), axes)]
+            if _undoes_a_narrowing(operation):
+                results = [self._applied(rounding.cast_and_back, first, self.tiled[first])]
+            elif name == "logistic" and self._narrow_states and first.aval.dtype.itemsize == 2:
+                results = [self._applied(rounding.logistic, first, self.tiled[first])]
             elif name in translate.POINTWISE or name in _compat.CUSTOM_DERIVATIVES:
                 results = self._pointwise(operation)
             elif name in ("concatenate", "stack"):
@@ -85,10 +101,28 @@ class Loop:
             elif name == "dot_general":
                 results = [self._matmul(operation)]
             else:
-                results = _moved(operation, self.tiled.get(operation.operands[0]))
+                results = _moved(operation, self.tiled.get(first))
         except translate.NotPointwise as obstacle:
             raise NotACell(str(obstacle), operation) from None
-        self.tiled.update(zip(operation.results, results, strict=True))
+        for value, tiled in zip(operation.results, results, strict=True):
+            keeps_its_rounding = self._keeps_its_rounding(value)
+            self.tiled[value] = self._applied(rounding.rounded, value, tiled) if keeps_its_rounding else tiled
+
+    def _keeps_its_rounding(self, value: Value) -> bool:
+        """The drivers compute in float32 or wider. A narrower carry's roundings add up over time, so they are kept.
+
+        So are those of the arithmetic that leads to it, but for the sums of the gates, which the drivers take.
+        """
+        dtype, source = value.aval.dtype, value.source
+        if source is None or not self._narrow_states or not translate.is_float(dtype) or dtype == self._state_dtype:
+            return False
+        if source.name in ("add", "convert_element_type", *LAYOUTS):
+            is_a_gate = any(x in self._gate_sums for x in source.operands)
+        else:
+            is_a_gate = source.name == "dot_general"
+        if is_a_gate:
+            self._gate_sums.add(value)
+        return value in self._narrow_states or not (is_a_gate or source.name in _EXACT)
 
     def _axes(self, operation: Operation, rank: int) -> tuple[Labels, ...]:
         """The axes on which all of an operation's carried operands agree."""
@@ -178,14 +212,14 @@ class Loop:
             raise NotACell(f"a matmul (`dot_general`) {fault}", dot)
 
 
-def _rounded_to(operation: Operation) -> Any:
-    """The format, if this undoes a cast to a narrower float. Such rounding is meant, unlike that of other casts."""
+def _undoes_a_narrowing(operation: Operation) -> bool:
+    """Whether this undoes a cast to a narrower float. Such rounding is meant, unlike that of other casts."""
     source = operation.operands[0].source
     if source is None or {source.name, operation.name} != {"convert_element_type"}:
-        return None
+        return False
     old, narrow, new = (x.aval.dtype for x in (*source.operands, *source.results, *operation.results))
     floats = all(map(translate.is_float, (old, narrow, new)))
-    return jnp.finfo(narrow) if floats and narrow.itemsize < min(old.itemsize, new.itemsize) else None
+    return floats and narrow.itemsize < min(old.itemsize, new.itemsize)
 
 
 def _grid_of(operation: Operation, shape: Sequence[int], axes: Sequence[Labels]) -> tuple[int, ...]:

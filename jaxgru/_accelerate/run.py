@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,14 +25,14 @@ from jaxgru._dispatch import Explanation
 
 
 def run(
-    plan: Plan, scan: JaxprEqn, args: Sequence[Array], implementation: Implementation | None, bind: Bind
+    plan: Plan, scan: JaxprEqn, steps: int, args: Sequence[Array], implementation: Implementation | None, bind: Bind
 ) -> tuple[list[Array], Explanation]:
-    """The scan's results. `bind` evaluates the equations that leave the loop."""
+    """The results of this many steps of the scan. `bind` evaluates the equations that leave the loop."""
     step, axes, explanations = plan.step, plan.axes, []
-    values = Values(step, args, scan.params["length"], bind)
+    values = Values(step, args, steps, bind)
     after = [op for op in needed(step.ys, plan.emitted) if op.kind == Kind.CARRIED]
     read_later = [x for x in [*step.ys, *(x for op in after for x in op.operands)] if x.kind != Kind.CARRIED]
-    values.compute([view.value for view in _views(plan)] + read_later)
+    values.compute([view.value for view in plan.views()] + read_later)
 
     def cell(weights: Weights, inputs: Inputs) -> Outputs:
         options = {"reverse": scan.params["reverse"], "precision": plan.precision, "implementation": implementation}
@@ -60,14 +60,6 @@ def _with_type(x: Any, aval: Any) -> Array:
     if aval.weak_type:
         x = lax.convert_element_type_p.bind(x, new_dtype=aval.dtype, weak_type=True, sharding=None)
     return x if jax.typeof(x).sharding.spec == spec else _compat.reshard(x, spec)
-
-
-def _views(plan: Plan) -> Iterator[View]:
-    """All that the drivers' operands are made of."""
-    yield from (*plan.extras.per_step, *plan.extras.constants)
-    for gate in plan.input_gates + plan.recurrent_gates:
-        yield from gate.biases + ([] if plan.projections else gate.inputs) + ([gate.weights] if gate.weights else [])
-    yield from (view for projections in plan.projections or () for p in projections for view in (p.x, p.w))
 
 
 class _Operands:
@@ -117,6 +109,8 @@ class _Operands:
     def _array(self, view: View, *groups: Labels) -> Array:
         """A view with one axis for each group of labels, after that of time if it has one."""
         x, lead = jnp.asarray(self.values[view.value], view.value.aval.dtype), int(view.value.kind == Kind.TIMED)
+        if view.value.differentiable and view.value not in self.plan.useful:
+            x = lax.stop_gradient(x)  # Or it would get a gradient of zero, which an infinite slope makes NaN.
         steps, order = x.shape[:lead], [label for group in self._groups(groups) for label in labelled(*group)]
         limits = [span.start + size_of(span.labels) for span in view.spans]
         if [size_of(span.labels) for span in view.spans] != list(x.shape[lead:]):

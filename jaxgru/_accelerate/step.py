@@ -92,6 +92,18 @@ def needed(values: Iterable[Value], given: Collection[Value] = ()) -> list[Opera
     return sorted(found, key=lambda operation: operation.results[0].number)
 
 
+def reaching(step: Step, results: Iterable[Value]) -> set[Value]:
+    """The values that these results' gradients reach, in the same step or through the carry in an earlier one."""
+    earlier = dict(zip(step.carry, step.new_carry, strict=True))
+    found, stack = set(), list(results)
+    while stack:
+        value = stack.pop()
+        if value.differentiable and value not in found:
+            found.add(value)
+            stack += value.source.operands if value.source else [earlier.get(value, value)]
+    return found
+
+
 def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """An equation, and all those in the functions that it calls."""
     yield eqn

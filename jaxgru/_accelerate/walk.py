@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from jaxgru import _compat
-from jaxgru._accelerate import gates, run
+from jaxgru._accelerate import gates, lines, memory
+from jaxgru._accelerate.rewrite import rewritten
 from jaxgru._accelerate.step import Kind, NotACell, Step, needed, step_of, within
 from jaxgru._cells.problem import Implementation
 from jaxgru._devices import Device
@@ -28,6 +29,11 @@ class Verdict(NamedTuple):
     plan: gates.Plan | None
     obstacle: str = ""
     recurrent: bool = True  # whether it has a recurrent matmul
+
+    @property
+    def is_a_cell(self) -> bool:
+        """A step with no rows or no units passes for one, as there is nothing to compute."""
+        return self.plan is not None or self is EMPTY
 
 
 EMPTY = Verdict(None, "its carry is empty", recurrent=False)
@@ -50,8 +56,23 @@ def _kept(jaxpr: Any, key: Hashable, make: Any) -> Any:
 
 
 def is_ours(eqn: JaxprEqn) -> bool:
-    """Whether it is a part of one of jaxgru's own layers."""
-    return "jaxgru_" in str(eqn.source_info.name_stack)
+    """Whether it is a pass over time in one of jaxgru's own layers, or a loop around such passes."""
+    if eqn.primitive.name == "scan":
+        return lines.is_our_function(_compat.opened(_compat.body_of(eqn))[0])
+    return _is_our_primitive(eqn.primitive)
+
+
+def _is_our_primitive(primitive: Primitive) -> bool:
+    return primitive.name.startswith("jaxgru_")
+
+
+def holds_a_scan(primitive: Primitive, params: dict[str, Any]) -> bool:
+    """Whether an operation is a scan or one of jaxgru's own passes, or calls one."""
+
+    def holds(jaxpr: Jaxpr) -> bool:
+        return _kept(jaxpr, "holds a scan", lambda: any(holds_a_scan(eqn.primitive, eqn.params) for eqn in jaxpr.eqns))
+
+    return primitive.name == "scan" or _is_our_primitive(primitive) or any(map(holds, _compat.jaxprs_in(params)))
 
 
 def _verdict(scan: JaxprEqn) -> Verdict:
@@ -114,23 +135,27 @@ class Rewriter:
 
     Attributes:
         requested: What `implementation` or else the environment names.
-        explanations: If there is one, it takes each rewritten scan's explanation, under the `id` of its equation.
+        explanations: If there is one, it takes what `rewritten` says of each scan, under the `id` of its equation.
     """
 
     implementation: Implementation | None
     requested: Implementation | None
     device: Device
-    explanations: dict[int, Explanation] | None = field(default=None, compare=False)
+    explanations: dict[int, Explanation | str] | None = field(default=None, compare=False)
 
     def no_gain(self, scan: JaxprEqn) -> str | None:
-        """Why a cell is as fast in its own scan, if it is."""
+        """Why a cell is better left in its own scan, if it is."""
+        if scan.params["length"] == 0:
+            return "it has no steps"
         if self.requested is not None:
             return None
         if self.device.platform != "gpu":
             return f"only a GPU gains by a rewrite, and the device is {self.device}"
-        return "it has no more than one step" if scan.params["length"] in (0, 1) else None
+        if memory.has_symbolic_sizes(scan):
+            return "its sizes are symbolic, so the kernels cannot serve it, and its memory has no bound"
+        return "it has no more than one step" if scan.params["length"] == 1 else None
 
-    def _rewrites(self, found: Found | None) -> bool:
+    def rewrites(self, found: Found | None) -> bool:
         return found is not None and found.verdict.plan is not None and not self.no_gain(found.eqn)
 
     def evaluate(self, closed: Any, *args: Any) -> list[Any]:
@@ -151,12 +176,12 @@ class Rewriter:
 
     def bind(self, eqn: JaxprEqn, args: Sequence[Array]) -> list[Array]:
         name = eqn.primitive.name
-        if name not in _ENTERED or not any(map(self._rewrites, scans_in(eqn))):
+        if name not in _ENTERED or not any(map(self.rewrites, scans_in(eqn))):
             return _compat.bind(eqn, args)
-        if name == "scan" and self._rewrites(found := Found(eqn, _verdict(eqn))):
+        if name == "scan" and self.rewrites(found := Found(eqn, _verdict(eqn))):
             assert found.verdict.plan is not None
             with _compat.context_of(eqn):
-                results, explanation = run.run(found.verdict.plan, eqn, args, self.implementation, self.bind)
+                results, explanation = rewritten(found.verdict.plan, eqn, args, self.implementation, self.bind)
             if self.explanations is not None:
                 self.explanations[id(eqn)] = explanation
             return results

@@ -47,6 +47,20 @@ class Step(NamedTuple):
     activations: Tiles = ()
 
 
+class Perturbed(NamedTuple):
+    """Which of a layer's arguments have a tangent.
+
+    Attributes:
+        input_gates: Whether the inputs, their weights or their bias have one.
+        recurrent_gates: Whether the recurrent weights or their bias have one.
+    """
+
+    states: tuple[bool, ...]
+    extras: Extras
+    input_gates: bool
+    recurrent_gates: bool
+
+
 class Cell(ABC):
     """A recurrent cell. It is a static argument, so it must be hashable, and equal to cells of the same structure.
 
@@ -107,6 +121,13 @@ class Cell(ABC):
     def for_gradients(self, wanted: Extras) -> Self:
         """The cell for a backward pass that reads only the gradients of the extras that are true in `wanted`."""
         return self
+
+    def for_tangents(self, perturbed: Perturbed) -> tuple[Self, tuple[bool, ...]]:
+        """The cell for a derivative by these arguments alone, and whether each state and output then has a tangent.
+
+        Forward mode would multiply any other slope by zero, and that slope may be infinite.
+        """
+        return self, (True,) * (self.states + self.outputs)
 
     def for_kernels(self, hardware: Activations) -> Self:
         """The cell for use inside a kernel, where `hardware` has the fastest exact sigmoid and tanh."""

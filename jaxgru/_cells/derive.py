@@ -1,5 +1,6 @@
 """Cells and activations from their forward equations alone."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -12,21 +13,32 @@ from jax.typing import DTypeLike
 
 from jaxgru._cells import lowering, translate
 from jaxgru._cells.activations import Activation, Activations
-from jaxgru._cells.cell import Cell, Extras, SparseTiles, Step, Tiles
+from jaxgru._cells.cell import Cell, Extras, Perturbed, SparseTiles, Step, Tiles
 from jaxgru._cells.program import Functions, Graph, Program, like
 
 
-def _run(program: Program, hardware: Activations | None, tile: Array, *others: Array) -> Tiles:
-    """A program's results as whole tiles, in a kernel if there is `hardware`."""
-    if hardware is None:
+class _Kernel(NamedTuple):
+    """How programs run inside a kernel."""
+
+    hardware: Activations
+    fast_tanh: bool
+
+
+def _run(program: Program, kernel: _Kernel | None, tile: Array, *others: Array) -> Tiles:
+    """A program's results as whole tiles."""
+    if kernel is None:
         return tuple(like(x, tile) for x in program(tile, *others))
 
     def whole(x: Any) -> Array:
         """Mosaic holds a broadcast number in another layout than a tile's, which a select that never fires gives it."""
         return x if jnp.shape(x) == tile.shape and x.dtype == tile.dtype else jnp.where(tile < tile, tile, x)
 
-    functions: Functions = {"logistic": lambda x: hardware.sigmoid(whole(x)), "tanh": hardware.tanh}
-    return tuple(map(whole, lowering.for_kernels(program)(tile, *others, functions=functions)))
+    def cast_and_back(dtype: str, x: Any) -> Array:
+        return whole(x).astype(dtype).astype(tile.dtype)
+
+    functions: Functions = {"logistic": lambda x: kernel.hardware.sigmoid(whole(x)), "tanh": kernel.hardware.tanh}
+    functions |= {name: functools.partial(cast_and_back, dtype) for name, dtype in lowering.CASTS.items()}
+    return tuple(map(whole, lowering.for_kernels(program, kernel.fast_tanh)(tile, *others, functions=functions)))
 
 
 @dataclass(frozen=True)
@@ -34,10 +46,10 @@ class _Unary:
     """A program of one argument, as an activation's value or its slope."""
 
     program: Program
-    hardware: Activations | None = None
+    kernel: _Kernel | None = None
 
     def __call__(self, x: Array, y: Array | None = None) -> Array:
-        return _run(self.program, self.hardware, x)[0]
+        return _run(self.program, self.kernel, x)[0]
 
 
 def activation(fn: Callable[[Array], Array], dtype: DTypeLike = "float32", name: str = "the activation") -> Activation:
@@ -73,7 +85,8 @@ def activation_for_kernels(f: Activation, hardware: Activations) -> Activation:
     """`f` in the kernels' operations if `activation` made it, and otherwise as it is."""
     if not isinstance(f.value, _Unary) or not isinstance(f.slope, _Unary):
         return f
-    return replace(f, value=replace(f.value, hardware=hardware), slope=replace(f.slope, hardware=hardware))
+    kernel = _Kernel(hardware, fast_tanh=not lowering.is_steep(f.value.program))
+    return replace(f, value=replace(f.value, kernel=kernel), slope=replace(f.slope, kernel=kernel))
 
 
 def activation_differentiated(f: Activation) -> Activation:
@@ -115,13 +128,13 @@ class DerivedCell(Cell):
     leave: Program = field(repr=False)
     leave_back: Program = field(repr=False)
     enter_back: Program = field(repr=False)
-    hardware: Activations | None = field(default=None, repr=False)
+    kernel: _Kernel | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         vars(self).update(name="derived", residuals=len(self.enter.outputs))
 
     def _results(self, program: Program, tiles: Tiles, extras: Extras) -> Tiles:
-        return _run(program, self.hardware, *tiles, *extras.per_step, *extras.constants)
+        return _run(program, self.kernel, *tiles, *extras.per_step, *extras.constants)
 
     def _gradients(self, program: Program, tiles: Tiles, extras: Extras) -> tuple[SparseTiles, Extras]:
         results = zip(self._results(program, tiles, extras), program.outputs, strict=True)
@@ -149,8 +162,21 @@ class DerivedCell(Cell):
     def differentiated(self) -> Self:
         return replace(self, enter=self.enter.differentiated(), leave=self.leave.differentiated())
 
+    def for_tangents(self, perturbed: Perturbed) -> tuple[Self, tuple[bool, ...]]:
+        extras = [*perturbed.extras.per_step, *perturbed.extras.constants]
+        enter_back = self.enter_back.keeping([*perturbed.states, *extras])
+        entry = [enter_back.reads(i) for i in range(self.residuals)]
+        inputs, products = perturbed.input_gates, perturbed.recurrent_gates or entry[-1]
+        pre = [inputs or products] * self.summed + [inputs] * self.inputs_apart + [products] * self.recurrent_apart
+        leave_back = self.leave_back.keeping([*entry, *pre, *extras])
+        results = [leave_back.reads(i) for i in range(self.states + self.outputs)]
+        states = tuple(old or new for old, new in zip(perturbed.states, results, strict=False))
+        if states != perturbed.states:  # A state that gets a tangent in one step hands it on in the next.
+            return self.for_tangents(perturbed._replace(states=states))
+        return replace(self, enter_back=enter_back, leave_back=leave_back), (*states, *results[self.states :])
+
     def for_kernels(self, hardware: Activations) -> Self:
-        return replace(self, hardware=hardware)
+        return replace(self, kernel=_Kernel(hardware, fast_tanh=not lowering.is_steep(self.enter, self.leave)))
 
     def kernel_obstacle(self) -> str | None:
         return lowering.kernel_obstacle(self.enter, self.leave, self.leave_back, self.enter_back)

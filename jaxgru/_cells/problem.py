@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import zero_from_primal
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxgru._cells.cell import Cell, Extras, SparseTiles, Tiles
+from jaxgru._cells.cell import Cell, Extras, Perturbed, SparseTiles, Tiles
 from jaxgru._devices import Device
 
 Implementation = Literal["pallas", "xla", "custom_vjp", "reference"]
@@ -75,6 +76,18 @@ class Spec:
         wanted = Extras(*(tuple(x is not None for x in group) for group in extras))
         return replace(self, cell=self.cell.for_gradients(wanted), wanted=wanted)
 
+    def for_tangents(self, dweights: "Weights", dinputs: "Inputs") -> tuple[Self, tuple[bool, ...]]:
+        """The spec of a derivative along these tangents, of which `None` is zero. See `Cell.for_tangents`."""
+        spec = self.for_gradients(dinputs.extras)
+        perturbed = Perturbed(
+            states=tuple(tangent is not None for tangent in dinputs.carry),
+            extras=spec.wanted,
+            input_gates=any(tangent is not None for tangent in (dinputs.xs, dweights.w_ih, dweights.b_ih)),
+            recurrent_gates=any(tangent is not None for tangent in (dweights.w_hh, dweights.b_hh)),
+        )
+        cell, has_tangent = spec.cell.for_tangents(perturbed)
+        return replace(spec, cell=cell), has_tangent
+
 
 class Weights(NamedTuple):
     w_ih: Float[Array, "I input_gates*H"] | None  # `None` for inputs that are already projected
@@ -92,6 +105,12 @@ class Inputs(NamedTuple):
 class Outputs(NamedTuple):
     carry: State
     ys: Sequences
+
+    def tangents_only_for(self, has_tangent: Sequence[bool]) -> "Outputs":
+        """These tangents, with JAX's symbolic zero for each state and output that has none."""
+        tangents = zip([*self.carry, *self.ys], has_tangent, strict=True)
+        kept = tuple(tangent if has else zero_from_primal(tangent, symbolic_zeros=True) for tangent, has in tangents)
+        return Outputs(kept[: len(self.carry)], kept[len(self.carry) :])
 
 
 class Pre(NamedTuple):

@@ -77,6 +77,13 @@ class Program:
         """Whether any result depends on this argument."""
         return index in self.outputs or any(index in op.args for op in self.ops)
 
+    def keeping(self, wanted: Sequence[bool]) -> "Program":
+        """With zero for each result that is not wanted, and without the operations that only led to those."""
+        graph = Graph()
+        inputs = graph.inputs_of(self)
+        results = zip(graph.inline(self, inputs), wanted, strict=True)
+        return graph.program(inputs, [node if kept else graph.constant(0.0) for node, kept in results])
+
     def differentiated(self) -> "Program":
         """With each custom function's result taken from its rule, as JAX takes it for a second derivative to see."""
         graph = Graph()

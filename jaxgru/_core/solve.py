@@ -39,7 +39,7 @@ def solve(spec: Spec, weights: AnyWeights, inputs: Inputs) -> Outputs:
         return scans.forward(spec, weights, inputs)
     if spec.implementation == "custom_vjp" or not _compat.takes_symbolic_zeros():
         return custom_vjp.layer(spec, weights, spec.masked(inputs))
-    if spec.device.platform == "cpu" or not _compat.OWN_PRIMITIVES:
+    if spec.device.platform == "cpu":
         return cpu.layer(spec, weights, spec.masked(inputs))
     return derivative.layer(spec, weights, inputs)  # Its matmuls mask `xs`, unless they never read the padding.
 

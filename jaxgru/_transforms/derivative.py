@@ -7,6 +7,7 @@ That is a custom VJP which, unlike `jax.custom_vjp`, leaves forward mode working
 """
 
 import functools
+from types import ModuleType
 from typing import TypeVar
 
 import jax
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jaxgru import _compat
 from jaxgru._cells.cell import Cell, Tiles
 from jaxgru._cells.problem import (
     Factors,
@@ -31,8 +33,13 @@ from jaxgru._cells.problem import (
 )
 from jaxgru._gpu import tuning
 from jaxgru._transforms import matmul_primitive, matmuls, primitive
+from jaxgru._xla import passes
 
 _Tree = TypeVar("_Tree")
+
+
+def _passes() -> ModuleType:
+    return primitive if _compat.OWN_PRIMITIVES else passes
 
 
 def _shown_to_checkify(tree: _Tree) -> _Tree:
@@ -42,7 +49,7 @@ def _shown_to_checkify(tree: _Tree) -> _Tree:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def layer(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:
-    return _shown_to_checkify(primitive.forward(spec, weights, inputs))
+    return _shown_to_checkify(_passes().forward(spec, weights, inputs))
 
 
 def _pre_tangent(spec: Spec, weights: Weights, inputs: Inputs, residuals: Residuals, d: MatmulSeed) -> Pre:
@@ -70,9 +77,10 @@ def _layer_jvp(
     spec: Spec, primals: tuple[Weights, Inputs], tangents: tuple[Weights, Inputs]
 ) -> tuple[Outputs, Outputs]:
     spec, (weights, inputs) = spec.differentiated(), primals
-    d, (dcarry, dxs, dextras) = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
+    d, dinputs = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
+    dcarry, dxs, dextras = dinputs
     dcarry, dextras = _shown_to_checkify((dcarry, dextras))
-    outputs, residuals = primitive.forward_saving(spec, weights, inputs)
+    outputs, residuals = _passes().forward_saving(spec, weights, inputs)
     like = inputs.carry[0]
     seed = Gradients(
         carry=tuple(jnp.zeros_like(like) if t is None else t for t in dcarry),
@@ -80,8 +88,10 @@ def _layer_jvp(
         bias=_bias_tangent(spec.cell, d, like),
         pre=_pre_tangent(spec, weights, inputs, residuals, MatmulSeed(dxs, d.w_ih, d.w_hh)),
     )
-    at = Linearized(residuals, inputs.extras, seed)
-    return _shown_to_checkify((outputs, primitive.tangent(spec.for_gradients(dextras), weights.w_hh, at)))
+    spec, has_tangent = spec.for_tangents(d, dinputs)
+    doutputs = _passes().tangent(spec, weights.w_hh, Linearized(residuals, inputs.extras, seed))
+    outputs, doutputs = _shown_to_checkify((outputs, doutputs))
+    return outputs, doutputs.tangents_only_for(has_tangent)
 
 
 layer.defjvp(_layer_jvp, symbolic_zeros=True)

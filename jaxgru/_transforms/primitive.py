@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
@@ -45,8 +46,25 @@ class Pass:
         shapes = tuple(jax.ShapeDtypeStruct(r.shape, r.dtype) for r in results)
         return result_tree.unflatten(self.primitive.bind(*operands, call=Call(spec, tree, result_tree, shapes)))
 
-    def _jvp(self, primals: Sequence[Array], tangents: Sequence[Array], *, call: Call) -> tuple[list[Array], ...]:
-        return jax.jvp(call.flat(self.scan), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+    def _jvp(self, primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tuple[list[Array], list[Any]]:
+        """Tangents that are known to be zero stay so, in and out. As arrays, they could meet an infinite slope."""
+        given = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+        nonzero = set[int]()
+
+        @jax.custom_jvp
+        def note_tangents(results: list[Array]) -> list[Array]:
+            return results
+
+        def rule(results: tuple[list[Array]], dresults: tuple[list[Any]]) -> tuple[list[Array], list[Any]]:
+            nonzero.update(i for i, tangent in enumerate(dresults[0]) if not isinstance(tangent, SymbolicZero))
+            return results[0], dresults[0]
+
+        def function(varied: dict[int, Array]) -> list[Array]:
+            return note_tangents(call.flat(self.scan)(*(varied.get(i, x) for i, x in enumerate(primals))))
+
+        note_tangents.defjvp(rule, symbolic_zeros=True)
+        results, dresults = jax.jvp(function, ({i: primals[i] for i in given},), (given,))
+        return results, [t if i in nonzero else ad.Zero(jax.typeof(t)) for i, t in enumerate(dresults)]
 
 
 def batch(primitive: Primitive, operands: Sequence[Array], dims: Sequence[int | None], *, call: Call) -> Batched:
@@ -94,6 +112,17 @@ def _transpose(transposed: Pass, cotangents: Sequence[Array], *operands: Any, ca
     return [None] * fixed + [summed(r, p) if ad.is_undefined_primal(x) else None for x, r, p in triples]
 
 
+def _transpose_forward(cotangents: Sequence[Array], *operands: Any, call: Call) -> list[Array | None]:
+    """For `jax.linear_transpose`. JAX transposes the scan if the cell is linear, and raises if it is not."""
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+
+    def function(varied: dict[int, Array]) -> list[Array]:
+        return call.flat(scans.forward)(*(varied.get(i, x) for i, x in enumerate(operands)))
+
+    (results,) = jax.linear_transpose(function, linear)(list(map(ad.instantiate_zeros, cotangents)))
+    return [results.get(i) for i in range(len(operands))]
+
+
 def _note_unread(used: list[bool], *context: Any) -> _Pruned:
     eqn = context[-1]  # What else is passed depends on the version of jax.
     call = eqn.params["call"]
@@ -114,6 +143,7 @@ def _drop_unread_residuals(used: list[bool], *context: Any) -> _Pruned:
     return _note_unread(used[: len(eqn.outvars)], eqn)
 
 
+ad.primitive_transposes[forward.primitive] = _transpose_forward
 ad.primitive_transposes[tangent.primitive] = partial(_transpose, backward)
 ad.primitive_transposes[backward.primitive] = partial(_transpose, tangent)
 partial_eval.dce_rules[forward.primitive] = partial_eval.dce_rules[backward.primitive] = _note_unread

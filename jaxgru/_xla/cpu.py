@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxgru import _compat
+from jaxgru import _compat, _patches
 from jaxgru._cells.backward import Halfway, after_matmul, before_matmul
 from jaxgru._cells.cell import Cell, Extras, SparseTiles, Tiles
 from jaxgru._cells.problem import Inputs, Outputs, Spec, Weights, floats_as, split, total
@@ -83,7 +83,7 @@ def _transposed(linear: Callable[..., _Result], zeros: tuple[Tiles, ...], tangen
     return jax.vjp(linear, *zeros)[1](tangents)
 
 
-@functools.partial(jax.jit, static_argnums=0)  # `checkify` fails on an index that stands bare in a `jax.checkpoint`.
+@_patches.jit(static_argnums=(0,))  # `checkify` fails on an index that stands bare in a `jax.checkpoint`.
 def _entering(reverse: bool, first: Tiles, leaving: Tiles, t: Array) -> Tiles:
     """The state that enters a step. Read from the leaving states, so that those and the outputs are one buffer."""
     before = t + 1 if reverse else t - 1
@@ -94,7 +94,7 @@ def _entering(reverse: bool, first: Tiles, leaving: Tiles, t: Array) -> Tiles:
 def _tangent(spec: Spec, weights: Weights, inputs: Inputs, saved: _Saved, d: Weights, dinputs: Inputs) -> Outputs:
     """The outputs' tangents, from those of the weights and the inputs, where `None` is zero."""
     (first, xs, (per_step, constants)), (dfirst, dxs, dextras) = inputs, dinputs
-    spec, steps, accum_dtype = spec.for_gradients(dextras), xs.shape[0], first[0].dtype
+    steps, accum_dtype = xs.shape[0], first[0].dtype
     cell, hidden = spec.cell, weights.w_hh.shape[0]
     # The backward scan multiplies by these. The barrier has them made once, for all steps.
     back_ih, back_hh = lax.optimization_barrier(jax.tree.map(jnp.transpose, (weights.w_ih, weights.w_hh)))
@@ -137,7 +137,9 @@ def _layer_jvp(
     spec = spec.differentiated()
     outputs, saved = _forward(spec, *primals)
     tangents = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
-    return outputs, _compat.transposable(functools.partial(_tangent, spec, *primals, saved), *tangents)
+    spec, has_tangent = spec.for_tangents(*tangents)
+    doutputs = _compat.transposable(functools.partial(_tangent, spec, *primals, saved), *tangents)
+    return outputs, doutputs.tangents_only_for(has_tangent)
 
 
 _layer.defjvp(_layer_jvp, symbolic_zeros=True)

@@ -16,17 +16,13 @@ from jaxgru._xla import scans
 _Saved = tuple[Weights, Inputs, Residuals]
 
 
-def _unroll(spec: Spec, xs: Array) -> int:
-    return 1 if spec.device.platform == "cpu" or jax.export.is_symbolic_dim(xs.shape[0]) else scans.UNROLL
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def layer(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:
-    return scans.forward(spec, weights, inputs, _unroll(spec, inputs.xs))
+    return scans.forward(spec, weights, inputs, scans.unroll_for(spec, inputs.xs))
 
 
 def _layer_fwd(spec: Spec, weights: Weights, inputs: Inputs) -> tuple[Outputs, _Saved]:
-    outputs, residuals = scans.forward_saving(spec.differentiated(), weights, inputs, _unroll(spec, inputs.xs))
+    outputs, residuals = scans.forward_saving(spec.differentiated(), weights, inputs, scans.unroll_for(spec, inputs.xs))
     return outputs, (weights, inputs, residuals)
 
 
@@ -35,7 +31,7 @@ def _layer_bwd(spec: Spec, saved: _Saved, doutputs: Outputs) -> tuple[Weights, I
     floats = jax.tree.map(lambda x: x if is_float(x) else None, extras)
     spec, hidden = spec.differentiated().for_gradients(floats), w_hh.shape[0]
     at = Linearized(residuals, extras, doutputs)
-    dcarry, dextras, dbias, dpre = scans.backward(spec, w_hh, at, _unroll(spec, xs))
+    dcarry, dextras, dbias, dpre = scans.backward(spec, w_hh, at, scans.unroll_for(spec, xs))
 
     def over_steps_and_rows(operand: Array, dproduct: Array) -> Array:
         return jnp.einsum("tbi,tbj->ij", operand, dproduct, precision=spec.precision)  # type: ignore[arg-type]

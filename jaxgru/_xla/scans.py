@@ -1,5 +1,6 @@
 """The passes over time as `lax.scan`s: the forward pass, the explicit backward pass, and its transpose."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -30,6 +31,10 @@ UNROLL = 8  # An accelerator pays for every turn of a loop.
 _Running = tuple[Tiles, SparseTiles]  # The gradients of the state and of the constants.
 _Now = tuple[Residuals, SparseTiles, Tiles]  # A step's residuals, its extras, and the gradients of its outputs.
 _Stacked = tuple[SparseTiles, Pre]  # The gradients of a step's extras and pre-activations.
+
+
+def unroll_for(spec: Spec, sequence: Array) -> int:
+    return 1 if spec.device.platform == "cpu" or jax.export.is_symbolic_dim(sequence.shape[0]) else UNROLL
 
 
 def _pack(cell: Cell, pre: Tiles, dtype: DTypeLike) -> Pre:
@@ -122,6 +127,7 @@ def tangent(spec: Spec, w_hh: Array, at: Linearized, unroll: int = 1) -> Outputs
     residuals, (per_step, constants), seed = at
     backward_step, accum_dtype = _backward_step(spec, w_hh, constants), seed.carry[0].dtype
 
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # Or transposing this scan would store its slopes first.
     def step(dstate: Tiles, now: tuple[Residuals, SparseTiles, SparseTiles, Pre]) -> tuple[Tiles, Tiles]:
         saved, given, dgiven, dpre = now
 

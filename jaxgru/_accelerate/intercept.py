@@ -1,0 +1,90 @@
+"""Meeting each scan at the moment when the user's code binds it.
+
+JAX hands every operation to the current *trace*. The one here has no tracers of its own, and passes operations on to
+the trace below it. So the user's function runs once, on its own arrays and objects, with all its side effects.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+from jax.extend import linear_util
+from jax.extend.core import Primitive
+
+from jaxgru import _compat
+from jaxgru._accelerate import walk
+
+
+class Handler(Protocol):
+    def __call__(self, bind: Callable[[], Any], args: Sequence[Any], sealed_by: str | None) -> Any:
+        """The results of an operation that is a scan or holds one.
+
+        Args:
+            bind: Runs the operation as it was written.
+            args: Its operands.
+            sealed_by: The name of any operation around it in which nothing may be rewritten.
+        """
+
+
+@contextlib.contextmanager
+def intercepting(handler: Handler, sealed_by: str | None = None) -> Iterator[None]:
+    """Within this context, `handler` runs each operation that is a scan or holds one."""
+    with _compat.take_current_trace() as parent, _compat.set_current_trace(_Interceptor(parent, handler, sealed_by)):
+        yield
+
+
+@linear_util.transformation2
+def _intercepted(function: Callable[..., Any], handler: Handler, sealed_by: str | None, *args: Any) -> Any:
+    with intercepting(handler, sealed_by):
+        return function(*args)
+
+
+class _Interceptor(_compat.TraceAtItsParentsLevel):
+    """Most operations come with jaxprs, if they call anything. The others come with functions that have yet to run."""
+
+    def __init__(self, parent: Any, handler: Handler, sealed_by: str | None) -> None:
+        super().__init__(parent)
+        self._handler = handler
+        self._sealed_by = sealed_by
+
+    def process_primitive(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any], /) -> Any:
+        if not walk.holds_a_scan(primitive, params):
+            return self.parent_trace.process_primitive(primitive, args, params)
+        with _compat.set_current_trace(self.parent_trace):
+            return self._handler(functools.partial(primitive.bind, *args, **params), args, self._sealed_by)
+
+    def _watched(self, function: Any, sealed_by: str | None = None) -> Any:
+        """A function whose scans come to the same handler, under whichever trace runs it."""
+        settings = self._handler, self._sealed_by or sealed_by
+        if isinstance(function, linear_util.WrappedFun):
+            return _intercepted(function, *settings)
+        return intercepting(*settings)(function)
+
+    def process_custom_jvp_call(self, primitive: Primitive, function: Any, rule: Any, *args: Any, **params: Any) -> Any:
+        watched = (self._watched(each, "custom_jvp_call") for each in (function, rule))
+        return self.parent_trace.process_custom_jvp_call(primitive, *watched, *args, **params)
+
+    def process_custom_vjp_call(self, primitive: Primitive, function: Any, rule: Any, *args: Any, **params: Any) -> Any:
+        watched = (self._watched(each, "custom_vjp_call") for each in (function, rule))
+        return self.parent_trace.process_custom_vjp_call(primitive, *watched, *args, **params)
+
+    def process_shard_map(self, primitive: Primitive, function: Any, *args: Any, **params: Any) -> Any:
+        return self.parent_trace.process_shard_map(primitive, self._watched(function), *args, **params)
+
+    # Each of the rest exists in only some of the supported versions of jax.
+
+    def process_call(self, primitive: Primitive, function: Any, *args: Any) -> Any:
+        return self.parent_trace.process_call(primitive, self._watched(function), *args)
+
+    def process_map(self, primitive: Primitive, function: Any, *args: Any) -> Any:
+        return self.parent_trace.process_map(primitive, self._watched(function, "pmap"), *args)
+
+    def process_custom_transpose(self, *args: Any, **params: Any) -> Any:
+        return self.parent_trace.process_custom_transpose(*args, **params)
+
+    def stage_value(self, value: Any) -> Any:
+        return self.parent_trace.stage_value(value)
+
+    def cur_qdd(self, value: Any) -> Any:
+        return self.parent_trace.cur_qdd(value)

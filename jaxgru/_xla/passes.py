@@ -1,0 +1,25 @@
+"""The passes over time for a jax that is too old for `jaxgru._transforms.primitive`: the same scans, called directly.
+
+JAX itself transposes `tangent`, which gives the explicit backward equations.
+"""
+
+from jax import Array
+
+from jaxgru import _compat
+from jaxgru._cells.problem import Gradients, Inputs, Linearized, Outputs, Residuals, Spec, Weights
+from jaxgru._xla import scans
+
+
+def forward(spec: Spec, weights: Weights, inputs: Inputs) -> Outputs:
+    return scans.forward(spec, weights, inputs, scans.unroll_for(spec, inputs.xs))
+
+
+def forward_saving(spec: Spec, weights: Weights, inputs: Inputs) -> tuple[Outputs, Residuals]:
+    return scans.forward_saving(spec, weights, inputs, scans.unroll_for(spec, inputs.xs))
+
+
+def tangent(spec: Spec, w_hh: Array, at: Linearized) -> Outputs:
+    def linear(seed: Gradients) -> Outputs:
+        return scans.tangent(spec, w_hh, at._replace(seed=seed), scans.unroll_for(spec, at.residuals.pre.gates))
+
+    return _compat.transposable(linear, at.seed)
