@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,8 +32,9 @@ CUSTOM_VJPS = frozenset({"custom_vjp_call", "custom_vjp_call_jaxpr"})
 CUSTOM_DERIVATIVES = CUSTOM_VJPS | {"custom_jvp_call"}
 
 _traces: Any = jax.extend.core if hasattr(jax.extend.core, "set_current_trace") else jax.core
-take_current_trace = _traces.take_current_trace
-set_current_trace = _traces.set_current_trace
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # jax 0.9 has only the old names.
+    take_current_trace = _traces.take_current_trace
+    set_current_trace = _traces.set_current_trace
 
 
 class TraceAtItsParentsLevel(jax.core.Trace):
@@ -56,6 +58,16 @@ class TraceAtItsParentsLevel(jax.core.Trace):
     @_weakref.setter
     def _weakref(self, reference: Any) -> None:
         self._own_weakref = reference
+
+
+def examples_under_vmap() -> int:
+    """The product of the sizes of the `vmap`s in whose functions the caller is, even through `jit` or `scan`."""
+    with take_current_trace() as trace:
+        count = 1
+        while trace is not None:
+            count *= trace.axis_data.size if hasattr(trace, "axis_data") else 1
+            trace = getattr(trace, "parent_trace", None)
+    return count
 
 
 def jit_is_disabled() -> bool:

@@ -75,6 +75,7 @@ UNUSED = {
 }
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 9), reason="the plain scan's gradients are NaN too")
 @pytest.mark.parametrize("name", UNUSED)
 def test_what_the_loss_does_not_use_meets_no_infinite_slope(fast, name):
     gradient = partial(jax.grad, argnums=(0, 1), has_aux=True)
@@ -124,6 +125,7 @@ def test_a_mixed_second_derivative_sees_what_the_first_left_out(fast):
     assert_finite_and_same(mixed, fast(fn), fn, XS)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="this jax cannot transpose the plain scan")
 def test_linear_transpose(fast):
     def fn(xs):
         return lax.scan(lambda h, x: (h @ W + x, h), ZEROS, xs)[1]

@@ -85,6 +85,18 @@ def training(fn):
     return jax.grad(lambda *args: fn(*args).sum())
 
 
+def for_16_seeds(transform):
+    def mapped(fn):
+        fn = jax.jit(fn) if jax.__version_info__ >= (0, 9) else fn  # An older `jit` hides the `vmap` around it.
+
+        def run(w, *rest):
+            return jax.vmap(lambda scale: transform(fn)(jax.tree.map(scale.__mul__, w), *rest))(jnp.ones(16))
+
+        return run
+
+    return mapped
+
+
 PROGRAMS = {
     "logits": (evaluation, *language_model()),
     "checkpointed logits": (training, *language_model(around=jax.checkpoint)),
@@ -93,6 +105,8 @@ PROGRAMS = {
     "checkpointed convolutions": (training, *pixels(around=jax.checkpoint)),
     "frozen convolutions": (training, *pixels(encoded=lax.stop_gradient)),
     "a long sequence of outputs": (evaluation, *only_a_cell(256, (256, 256), 256, steps=4099)),
+    "vmap of evaluation": (for_16_seeds(evaluation), *language_model()),
+    "vmap of training": (for_16_seeds(training), *only_a_cell(64, (64, 256), 256, steps=256, around=jax.checkpoint)),
     "an input that the rows share": (evaluation, *only_a_cell(1024, (4096,), 64, steps=256)),
     "a checkpointed cell": (training, *only_a_cell(256, (256, 256), 256, steps=2048, around=jax.checkpoint)),
 }

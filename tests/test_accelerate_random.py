@@ -56,6 +56,8 @@ def test_values_and_derivatives(request, x64, seed, transform, implementation):
     run, args, _, _ = random_steps.draw(seed, smooth=transform is to_second_order)  # `custom_vjp` has no `jvp`.
     fast = jaxgru.accelerate(run, strict=True, implementation=implementation)
     assert "is rewritten" in fast.explain(*args)[0].reason
+    if implementation is None and transform is to_second_order and not jaxgru._compat.OWN_PRIMITIVES:
+        pytest.skip("this jax drops the step's `custom_jvp` rule from the GPU's scan, as from the user's")
     if transform is to_second_order:
         # Before jax 0.12, a scan there drops a `custom_jvp` rule, which a Python loop keeps.
         run = jax.disable_jit()(run)

@@ -4,6 +4,7 @@ import copy
 import pickle
 from functools import partial
 
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -123,6 +124,9 @@ def test_nnx_modules_change_as_in_the_plain_call(rewrites, around):
     assert len(rewrites) == 2
 
 
+@pytest.mark.skipif(
+    flax.__version__.startswith("0.10."), reason="this Flax's optimiser takes only a module's own gradients"
+)
 def test_an_nnx_model_that_is_replaced_by_its_wrapper_trains(rewrites):
     def trained(wrap):
         agent = Agent(0)
@@ -132,7 +136,7 @@ def test_an_nnx_model_that_is_replaced_by_its_wrapper_trains(rewrites):
         @nnx.jit
         def step(model, optimizer):
             grads = nnx.grad(lambda model: (model(XS) ** 2).sum())(model)
-            optimizer.update(*([grads] if hasattr(optimizer, "model") else [model, grads]))
+            optimizer.update(model, grads)
 
         for _ in range(2):
             step(model, optimizer)

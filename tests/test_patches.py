@@ -129,3 +129,18 @@ def test_another_replaced_function_gets_traces_of_its_own_which_are_kept():
                 assert_close(sequence(params, carry, xs), -oracle.run(params, carry, -xs)[1], 1e-5)
             assert_close(sequence(params, carry, xs), wanted, 1e-5)
     assert traced.call_count == 2
+
+
+@pytest.mark.parametrize("patch", [by_attribute, by_code])
+def test_accelerate_leaves_a_patched_step_as_it_is(patch):
+    _, h, xs, *_ = draw(GRU, features=4, hidden=4)
+
+    def run(h, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(jnp.dot(h, xs[0, :1].repeat(4, 0)) + x), None), h, xs)[0]
+
+    fast = jaxgru.accelerate(run, strict=True, implementation="xla")
+    with patch(0.5):
+        assert "another library has replaced" in fast.explain(h, xs)[0].reason
+        assert_close(fast(h, xs), run(h, xs), 0)
+    assert fast.explain(h, xs)[0].implementation == "xla"
+    assert_close(fast(h, xs), run(h, xs), 1e-5)

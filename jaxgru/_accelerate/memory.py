@@ -33,15 +33,18 @@ class Chunks(NamedTuple):
     recomputed: bool
 
 
-def chunks_for(plan: Plan, scan: JaxprEqn, args: Sequence[Array], perturbed: Sequence[int]) -> Chunks | None:
+def chunks_for(
+    plan: Plan, scan: JaxprEqn, examples: int, args: Sequence[Array], perturbed: Sequence[int]
+) -> Chunks | None:
     """How to cut time, or `None` if the drivers' copies of the weights alone would take too much.
 
     Args:
+        examples: How many such scans `vmap` runs side by side.
         perturbed: The positions of the operands that are being differentiated, if any are.
     """
     steps, training = scan.params["length"], bool(perturbed)
     recomputed = training and plan.step.checkpointed
-    if has_symbolic_sizes(scan):
+    if has_symbolic_sizes(scan) or jax.export.is_symbolic_dim(examples):
         return Chunks(steps, recomputed)
     hoisted = _hoisted_bytes(plan, training)
     drivers = _drivers_bytes(plan, training)
@@ -49,7 +52,7 @@ def chunks_for(plan: Plan, scan: JaxprEqn, args: Sequence[Array], perturbed: Seq
 
     # Under a gradient, the hoisted work saves what it did in the loop. Its own gradients are as large again.
     per_step = drivers + hoisted * (2 if recomputed else 1)
-    allowed = min(FOR_SEQUENCES, WITH_WEIGHTS - weights)
+    allowed = min(FOR_SEQUENCES, WITH_WEIGHTS - weights) // max(examples, 1)
     if training and steps * per_step > allowed:
         allowed += 2 * _saved_bytes(scan, args, perturbed)
     if allowed < 0:

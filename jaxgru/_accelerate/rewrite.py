@@ -27,9 +27,10 @@ def rewritten(
     if not named and not _compat.takes_symbolic_zeros():
         return _compat.bind(scan, args), "this jax cannot give it a derivative inside `shard_map`"
     explanations: list[Explanation | str] = []
+    examples = _compat.examples_under_vmap()
 
     def within_memory(plan: Plan, args: Sequence[Array], perturbed: Sequence[int]) -> list[Array]:
-        chunks = memory.chunks_for(plan, scan, args, perturbed)
+        chunks = memory.chunks_for(plan, scan, examples, args, perturbed)
         if chunks is None and not named:
             explanations.append("a copy of its weights would take too much memory")
             return _compat.bind(scan, args)

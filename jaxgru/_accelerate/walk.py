@@ -11,7 +11,7 @@ import jax
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
-from jaxgru import _compat
+from jaxgru import _compat, _patches
 from jaxgru._accelerate import gates, lines, memory
 from jaxgru._accelerate.rewrite import rewritten
 from jaxgru._accelerate.step import Kind, NotACell, Step, needed, step_of, within
@@ -147,6 +147,8 @@ class Rewriter:
         """Why a cell is better left in its own scan, if it is."""
         if scan.params["length"] == 0:
             return "it has no steps"
+        if matmul := _patches.replaced_matmul():
+            return f"another library has replaced {matmul}, and would change the drivers' matmuls too"
         if self.requested is not None:
             return None
         if self.device.platform != "gpu":
@@ -208,5 +210,5 @@ class Rewriter:
                 closed = jax.make_jaxpr(jax.jit(function))(*avals)
             return closed if isinstance(closed, type(param)) else _compat.opened(closed)[0]
 
-        key = self, *map(id, _compat.opened(param)[1])
+        key = self, _compat.examples_under_vmap(), *map(id, _compat.opened(param)[1])
         return _kept(param, key, trace) if self.explanations is None else trace()
