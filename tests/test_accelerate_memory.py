@@ -87,7 +87,7 @@ def training(fn):
 
 def for_16_seeds(transform):
     def mapped(fn):
-        fn = jax.jit(fn) if jax.__version_info__ >= (0, 9) else fn  # An older `jit` hides the `vmap` around it.
+        fn = jax.jit(fn) if jax.__version_info__ >= (0, 6) else fn  # An older `jit` hides the `vmap` around it.
 
         def run(w, *rest):
             return jax.vmap(lambda scale: transform(fn)(jax.tree.map(scale.__mul__, w), *rest))(jnp.ones(16))
