@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 import jaxgru
-from jaxgru import _dispatch, _patches
+from jaxgru import _dispatch
 from jaxgru._cells.equations import GRU, LSTM, Equations
 from jaxgru._cells.masking import MaskedCell
 from jaxgru._cells.problem import Implementation, Problem, floats_as
@@ -187,7 +187,7 @@ def _results(layer: Callable[..., Any], case: Case, operands: tuple[Any, ...]) -
     return outputs, pullback((carry, dys))
 
 
-@_patches.jit(static_argnums=(1, 2))
+@partial(jax.jit, static_argnums=(1, 2))
 def _both(operands: tuple[Any, ...], case: Case, implementation: Implementation | None) -> Any:
     """The implementation's results, and the plain scan's in true float32."""
     layer: Any = jaxgru.lstm if case.cell is LSTM else jaxgru.gru
