@@ -77,6 +77,17 @@ def only_a_cell(rows, features, hidden, steps, around=lambda step: step):
     return run, w, shape(rows, hidden), shape(steps, *features)
 
 
+def with_a_scan_for_an_encoder():
+    def run(w, h, xs):
+        def step(h, x):
+            code, _ = lax.scan(lambda code, _: (cell(w, code, x), None), x, None, 20)
+            return (cell(w, h, code),) * 2
+
+        return lax.scan(jax.checkpoint(step), h, xs)[1]
+
+    return run, *only_a_cell(256, (256, 256), 256, steps=1000)[1:]
+
+
 def evaluation(fn):
     return fn
 
@@ -105,6 +116,7 @@ PROGRAMS = {
     "checkpointed convolutions": (training, *pixels(around=jax.checkpoint)),
     "frozen convolutions": (training, *pixels(encoded=lax.stop_gradient)),
     "a long sequence of outputs": (evaluation, *only_a_cell(256, (256, 256), 256, steps=4099)),
+    "a scan for an encoder": (training, *with_a_scan_for_an_encoder()),
     "vmap of evaluation": (for_16_seeds(evaluation), *language_model()),
     "vmap of training": (for_16_seeds(training), *only_a_cell(64, (64, 256), 256, steps=256, around=jax.checkpoint)),
     "an input that the rows share": (evaluation, *only_a_cell(1024, (4096,), 64, steps=256)),

@@ -8,7 +8,8 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 _LIBRARIES = ("jax", "jaxgru", "jaxtyping", "flax", "haiku", "equinox")
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_FOLDERS_OF_OUR_SCANS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("_accelerate", "_xla"))
 
 
 def _is_users(file: str) -> bool:
@@ -32,5 +33,6 @@ def is_users_function(jaxpr: Any) -> bool:
     return bool(_place_of(jaxpr)) and _is_users(_place_of(jaxpr))
 
 
-def is_our_function(jaxpr: Any) -> bool:
-    return _place_of(jaxpr).startswith(_OUR_FOLDER)
+def is_our_step(jaxpr: Any) -> bool:
+    """Whether a scan's body is that of one of jaxgru's own loops over time."""
+    return _place_of(jaxpr).startswith(_FOLDERS_OF_OUR_SCANS)

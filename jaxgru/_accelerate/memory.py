@@ -24,6 +24,7 @@ FOR_SEQUENCES = 128 * 2**20
 WITH_WEIGHTS = 224 * 2**20
 
 _FUSED = translate.POINTWISE | LAYOUTS  # XLA keeps their results only for other operations to read.
+_LINEAR = LAYOUTS | translate.IDENTITIES | {"add", "convert_element_type", "neg", "sub"}  # They save nothing.
 
 
 class Chunks(NamedTuple):
@@ -46,22 +47,21 @@ def chunks_for(
     recomputed = training and plan.step.checkpointed
     if has_symbolic_sizes(scan) or jax.export.is_symbolic_dim(examples):
         return Chunks(steps, recomputed)
-    hoisted = _hoisted_bytes(plan, training)
     drivers = _drivers_bytes(plan, training)
     weights = _weights_bytes(plan) * (3 if training else 1)  # Training also has their gradients and narrow copies.
-
-    # Under a gradient, the hoisted work saves what it did in the loop. Its own gradients are as large again.
-    per_step = drivers + hoisted * (2 if recomputed else 1)
     allowed = min(FOR_SEQUENCES, WITH_WEIGHTS - weights) // max(examples, 1)
-    if training and steps * per_step > allowed:
+
+    # Unless it is recomputed, the hoisted work saves no more than it did in the loop, so its residuals do not count.
+    whole = steps * (drivers + _hoisted_bytes(plan, with_residuals=recomputed))
+    if training and whole > allowed:
         allowed += 2 * _saved_bytes(scan, args, perturbed)
     if allowed < 0:
         return None
-    if steps * per_step <= allowed:
+    if whole <= allowed:
         return Chunks(steps, recomputed)
 
     sliced = _bytes(x.aval for x in plan.step.arguments if x.kind == Kind.TIMED) + _bytes(y.aval for y in plan.step.ys)
-    per_step = drivers + (hoisted + sliced) * (2 if training else 1)
+    per_step = drivers + _hoisted_bytes(plan, with_residuals=training) + sliced * (2 if training else 1)
     longest = min(steps, max(2, allowed // per_step))  # Two steps take twice what the user's scan does.
     # A remainder is a second program to compile.
     even = next((length for length in range(longest, longest // 2, -1) if steps % length == 0), longest)
@@ -70,7 +70,8 @@ def chunks_for(
 
 def has_symbolic_sizes(scan: JaxprEqn) -> bool:
     avals = _compat.avals([*scan.invars, *scan.outvars])
-    sizes = [scan.params["length"], *(size for aval in avals for size in getattr(aval, "shape", ()))]
+    lengths = [eqn.params["length"] for eqn in within(scan) if eqn.primitive.name == "scan"]
+    sizes = [*lengths, *(size for aval in avals for size in getattr(aval, "shape", ()))]
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
@@ -78,17 +79,25 @@ def _bytes(avals: Iterable[Any]) -> int:
     return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals if hasattr(aval, "dtype"))
 
 
-def _hoisted_bytes(plan: Plan, training: bool) -> int:
+def _hoisted_bytes(plan: Plan, with_residuals: bool) -> int:
     """What the work before and after the loop holds for each step, if XLA frees nothing."""
+    free = _LINEAR if with_residuals else _FUSED
     wanted = [*(view.value for view in plan.views()), *plan.step.ys]
-    operations = [op for op in needed(wanted, plan.emitted) if op.kind != Kind.FIXED and op.name not in _FUSED]
+    operations = [op for op in needed(wanted, plan.emitted) if op.kind != Kind.FIXED and op.name not in free]
     held = {x for op in operations for x in [*op.operands, *op.results] if x.kind != Kind.FIXED and x.source}
-    inner = [eqn for op in operations for eqn in within(op.eqn) if eqn is not op.eqn]
-    unfused = [eqn for eqn in inner if eqn.primitive.name not in _FUSED | _compat.CALLS]
-    copied = [x for op in operations if training or not hoisting.runs_step_by_step(op) for x in hoisting.copied_by(op)]
-    # An operation inside a `cond` or a custom derivative counts twice: for its results, and for its operands.
-    inner_bytes = 2 * _bytes(aval for eqn in unfused for aval in _compat.avals(eqn.outvars))
-    return _bytes(x.aval for x in [*held, *copied]) + inner_bytes
+    copying = [op for op in operations if with_residuals or not hoisting.runs_step_by_step(op)]
+    copied = [x for op in copying for x in hoisting.copied_by(op)]
+    values = _bytes(x.aval for x in [*held, *copied]) + sum(_bytes_inside(op.eqn, free) for op in operations)
+    return 2 * values if with_residuals else values  # Their gradients are as large again.
+
+
+def _bytes_inside(eqn: JaxprEqn, free: frozenset[str]) -> int:
+    """What the functions that an equation calls hold. An operation counts twice: for its results and its operands."""
+    inner = list(_compat.equations_in(eqn))
+    kept = [each for each in inner if each.primitive.name not in free | _compat.CALLS]
+    once = 2 * _bytes(aval for each in kept for aval in _compat.avals(each.outvars))
+    once += sum(_bytes_inside(each, free) for each in inner)
+    return once * eqn.params["length"] if eqn.primitive.name == "scan" else once
 
 
 def _drivers_bytes(plan: Plan, training: bool) -> int:

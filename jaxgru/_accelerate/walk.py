@@ -58,7 +58,7 @@ def _kept(jaxpr: Any, key: Hashable, make: Any) -> Any:
 def is_ours(eqn: JaxprEqn) -> bool:
     """Whether it is a pass over time in one of jaxgru's own layers, or a loop around such passes."""
     if eqn.primitive.name == "scan":
-        return lines.is_our_function(_compat.opened(_compat.body_of(eqn))[0])
+        return lines.is_our_step(_compat.opened(_compat.body_of(eqn))[0])
     return _is_our_primitive(eqn.primitive)
 
 
