@@ -1,6 +1,6 @@
 """A rewritten scan has every derivative that the user's scan has, and it is finite wherever theirs is."""
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -131,6 +131,45 @@ def test_linear_transpose(fast):
         return lax.scan(lambda h, x: (h @ W + x, h), ZEROS, xs)[1]
 
     assert_finite_and_same(lambda f: jax.linear_transpose(f, XS), fast(fn), fn, XS)
+
+
+def random_network(seed):
+    """Four states that feed each other at random, a loss of some of the results, and two choices of arguments."""
+    rng = np.random.default_rng(seed)
+    reads = rng.random((5, 8)) < 0.3  # For each new state and the output: the old states, products and inputs.
+    reads[0, 4] = True
+    blocked, used = rng.random(reads.shape) < 0.1, rng.permutation(5)[: rng.integers(1, 3)]
+    operand = rng.integers(4)
+
+    def loss(w, u, v, scale, xs, *first):
+        def step(states, x):
+            terms = [*states, states[operand] @ w + x @ u, states[operand] @ w.T, x @ v, scale * x]
+            results = []
+            for row, stops in zip(reads, blocked, strict=True):
+                read = [lax.stop_gradient(t) if stop else t for t, r, stop in zip(terms, row, stops, strict=True) if r]
+                results.append(reduce(lambda a, b: jnp.tanh(a + 0.5) * b, read, jnp.cos(x)))
+            return results[:4], results[4] + results[seed % 4]
+
+        last, ys = lax.scan(step, list(first), xs)
+        return sum(jnp.sin([*last, ys][i]).sum() for i in used)
+
+    args = randomised((W, W, W, W[0], XS, H, H, H, H), seed)
+    inner, outer = (tuple(rng.permutation(len(args))[: rng.integers(1, 4)].tolist()) for _ in range(2))
+    return loss, args, inner, outer
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_results_by_any_arguments(fast, seed):
+    loss, args, inner, outer = random_network(seed)
+
+    def two_orders(fn):
+        def first(*args):
+            value, gradients = jax.value_and_grad(fn, inner)(*args)
+            return value + sum((x**2).sum() for x in gradients), gradients
+
+        return jax.value_and_grad(first, outer, has_aux=True)
+
+    assert_finite_and_same(two_orders, fast(loss), loss, *args)
 
 
 def test_a_window_that_is_clamped():

@@ -13,6 +13,7 @@ from jaxgru._cells import derive, lowering
 from tests import random_steps
 from tests.problems import assert_close, tolerance
 from tests.same_function import is_float, of_floats, pulled_back, randomised, values_and_gradients
+from tests.test_accelerate_derivatives import UNUSED, XS, W, random_network
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
 
@@ -75,3 +76,23 @@ def test_in_the_emulator(emulator, seed):
 @pytest.mark.parametrize(("seed", "hidden"), [(None, 38), (1, 38), (2, 38), (4, 75), (5, 128), (6, 200), (8, 640)])
 def test_on_the_card(seed, hidden):
     assert_right(jax.jit, *drawn(seed, hidden))
+
+
+def assert_same_in_the_kernels(transform, fn, *args):
+    args = [x.astype(np.float32) for x in args]
+    with jax.default_matmul_precision("highest"):
+        got, wanted = (jax.jit(transform(f))(*args) for f in (jaxgru.accelerate(fn, implementation="pallas"), fn))
+    assert_close(got, wanted, 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_any_results_by_any_arguments_on_the_card(seed):
+    loss, args, by, _ = random_network(seed)
+    assert_same_in_the_kernels(partial(jax.value_and_grad, argnums=by), loss, *args)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", UNUSED)
+def test_what_the_loss_does_not_use_on_the_card(name):
+    assert_same_in_the_kernels(partial(jax.grad, argnums=(0, 1), has_aux=True), UNUSED[name], W, XS)

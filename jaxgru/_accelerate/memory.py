@@ -20,7 +20,7 @@ from jaxgru._accelerate.views import size_of
 from jaxgru._cells import translate
 
 # Both leave room below 256 MiB for what the estimates miss, such as a library's workspace.
-FOR_SEQUENCES = 128 * 2**20
+FOR_SEQUENCES = 192 * 2**20
 WITH_WEIGHTS = 224 * 2**20
 
 _FUSED = translate.POINTWISE | LAYOUTS  # XLA keeps their results only for other operations to read.
