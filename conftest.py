@@ -16,6 +16,7 @@ import pytest
 from flax import nnx
 
 import jaxgru
+from tests.sampling import mark_the_rest_slow
 
 jax.config.update("jax_num_cpu_devices", 4)
 if not hasattr(jax, "enable_x64"):
@@ -31,10 +32,24 @@ if QUICK:
         jnp.zeros(1)  # XLA reads its flags once.
 
 
+@pytest.hookimpl(tryfirst=True)  # `-m` must see these marks.
 def pytest_collection_modifyitems(items):
+    mark_the_rest_slow(items)
     for item in items:
         if "emulator" in getattr(item, "fixturenames", ()):
             item.add_marker("emulated")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Says what a run that passes has not shown."""
+    say = terminalreporter.write_line
+    if config.option.markexpr == "not slow":
+        say('This was a sample of the tests\' cases. For all of them, add -m "".')
+    if jax.__version_info__ < (0, 11, 2):
+        say(f"No kernel ran: the kernels need jax 0.11.2, and so Python 3.12, and this is jax {jax.__version__}.")
+        say("To run them in an emulator, make the environment with Python 3.12 or later.")
+    if config.option.markexpr != "gpu" and jax.default_backend() != "gpu":
+        say('To run the kernels on an NVIDIA GPU, install ".[test,cuda]" with Python 3.12 or later, and add -m gpu.')
 
 
 def pytest_collection_finish():

@@ -154,6 +154,11 @@ def _shared_bytes(launch):
         return size.owner.attributes["value"].value
 
 
+def shared_bytes_of(lowered):
+    """For each launch, the shared memory that it asks for."""
+    return list(map(_shared_bytes, _launches(lowered.compiler_ir())))
+
+
 def assumed_capabilities(lowered):
     """For each launch, the compute capability whose instructions Mosaic has chosen."""
     found = []

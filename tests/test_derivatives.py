@@ -89,10 +89,12 @@ def test_rarer_derivatives(derivative, cell, fast):
     check(derivative, cell, cell.layer, fast)
 
 
+@pytest.mark.slow
 def test_the_third_order(fast):
     check(third_order, GRU, GRU.layer, fast, absent=["lengths", "reset"])
 
 
+@pytest.mark.slow
 def test_a_gradient_through_updates(fast):
     check(maml_in_a_checkpointed_scan, GRU, GRU.layer, fast)
 
@@ -101,6 +103,7 @@ def test_steps_in_a_scan(cell, fast):
     check(grad_of_grad, cell, stepwise(cell), fast, absent=["lengths"])
 
 
+@pytest.mark.slow
 def test_with_the_other_options(fast):
     check(hessian_vector_product, GRU, partial(GRU.layer, reverse=True), fast, remat=True, fast_activations=True)
 

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -15,7 +16,8 @@ from jaxgru._cells.masking import MaskedCell
 from jaxgru._cells.problem import Problem
 from jaxgru._devices import ARCHITECTURES, Device
 from jaxgru._gpu import tuning
-from jaxgru._gpu.configs import FusedStep, Persistent, shared_bytes
+from jaxgru._gpu.configs import Persistent
+from tests import problems
 from tests.test_dispatch import shapes
 
 A100, H100 = ("NVIDIA A100-SXM4-80GB", "8.0", 108), ("NVIDIA H100 80GB HBM3", "9.0", 132)
@@ -113,20 +115,44 @@ def test_a_target_without_a_card_traces_as_for_one(monkeypatch):
     assert _devices.describe(jax.devices("cpu")[0]) == Device.typical("sm_86")
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_choice_fits_the_device(architecture):
-    float32, kinds = np.dtype("float32"), set()
+def choices(architecture, processor_counts):
+    """Each problem of a grid, with its device and the kernel that the rules choose."""
+    float32 = np.dtype("float32")
     sizes = (1, 50), (1, 7, 33, 200, 3000), (8, 100, 129, 300, 512, 700, 1024, 1500, 2048, 4096)
-    for processors, equations, backward, *size in itertools.product((7, 16, 46, 132), (GRU, LSTM), (0, 1), *sizes):
+    for processors, equations, backward, *size in itertools.product(processor_counts, (GRU, LSTM), (0, 1), *sizes):
         device, cell = replace(Device.typical(architecture), processors=processors), MaskedCell(equations)
         problem = Problem(cell, *size[:2], 64, size[2], float32, float32, jax.lax.Precision.DEFAULT)
-        kernel = tuning.kernel_for(problem, device, backward, required=True)
+        yield problem, device, backward, tuning.kernel_for(problem, device, backward, required=True)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_choice_suits_the_devices_processors(architecture):
+    kinds = set()
+    for problem, device, _, kernel in choices(architecture, (7, 16, 46, 132)):
         kinds.add(getattr(kernel, "exchange", type(kernel).__name__))
-        if isinstance(kernel, FusedStep):
-            assert shared_bytes(kernel.scratch(cell)) <= device.shared_memory
         if isinstance(kernel, Persistent):
-            assert kernel.shared_bytes(cell, 0, 2, backward) <= device.shared_memory
-            assert kernel.width >= problem.hidden
-            assert kernel.blocks <= processors
+            assert kernel.blocks * kernel.units >= problem.hidden
+            assert kernel.blocks <= device.processors
             assert kernel.exchange == "global" or kernel.blocks == 1 or device.clusters
     assert kinds >= {"warp", "cluster", "global", "PerStep", "FusedStep"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+@pytest.mark.parametrize(("architecture", "kib"), [("sm_80", 163), ("sm_89", 99), ("sm_90", 227)])
+def test_the_fullest_choice_fits_the_shared_memory(pretend, architecture, kib):
+    """Mosaic says what the launches take, and the limits are NVIDIA's. The rules' estimate only picks the problem."""
+    from tests.machine_code import shared_bytes_of
+
+    device = pretend(architecture)
+    estimates = {
+        problem: kernel.shared_bytes(problem.cell, 0, 2, backward)
+        for problem, _, backward, kernel in choices(architecture, [device.processors])
+        if isinstance(kernel, Persistent) and problem.steps > 1
+    }
+    fullest = max(estimates, key=estimates.get)
+    cell = {"GRU": problems.GRU, "LSTM": problems.LSTM}[fullest.cell.name]
+    problem = problems.draw(cell, fullest.steps, fullest.rows, fullest.features, fullest.hidden)
+    training = jax.jit(partial(problems.pull_back, cell.layer, implementation="pallas"))
+    taken = max(shared_bytes_of(training.trace(problem).lower(lowering_platforms=("cuda",))))
+    assert kib * 1024 / 2 < taken <= kib * 1024

@@ -61,6 +61,7 @@ def test_exact_kernels(emulator, force, cell, hidden, kernel, launched):
     assert_close(got, in_float64(partial(solve, cell.layer), problem), 2e-6)
 
 
+@pytest.mark.slow
 def test_a_block_that_gives_up_on_its_group_gets_the_same_bits_alone(emulator, force):
     force(Persistent("global", 2, 64, 8, 8, 8, 3))
     run = partial(pull_back, GRU.layer, draw(GRU, 3, 9, 3, 100), implementation="pallas")

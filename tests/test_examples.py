@@ -48,6 +48,7 @@ def test_ppo_solves_cartpole_with_memory(tmp_path):
 
 
 @needs("gymnax")
+@pytest.mark.slow
 def test_ppo_fails_cartpole_without(tmp_path):
     assert (
         numbers("Final return", finish(start("train_ppo", "--memoryless", "--plot", tmp_path / "curve.png")))[0] < 100
@@ -63,6 +64,7 @@ def test_ppo_learns_through_the_kernels(tmp_path):
 
 
 @needs("sktime")
+@pytest.mark.slow
 def test_the_classifier_resumes_where_it_stopped(tmp_path):
     def run(epochs, folder):
         options = "--epochs", epochs, "--checkpoints", tmp_path / folder
@@ -81,6 +83,7 @@ def test_from_pytorch():
     assert numbers("Largest difference", output) == pytest.approx([0, 0], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_two_processes_match_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -32,6 +32,7 @@ def check_against_reference(function, *args):
     assert got < 3 * wanted
 
 
+@pytest.mark.slow
 def test_remat_in_an_outer_scan_saves_no_weights(anywhere):
     params, carry, xs, *_ = draw(GRU, 1600, 2, 256, 256)
 

@@ -12,6 +12,7 @@ def plots(notebook):
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_notebook(path, monkeypatch):
     nbclient, nbformat, _ = map(pytest.importorskip, ("nbclient", "nbformat", "gymnax"))
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")

@@ -52,6 +52,7 @@ def test_the_backward_pass_may_skip_after_any_forward_pass(emulator, monkeypatch
     assert_close(got, in_float64(partial(solve, GRU.layer), problem), tolerance("pallas"))
 
 
+@pytest.mark.slow
 def test_a_group_takes_only_the_steps_of_its_longest_row_and_gets_the_same_bits_alone(emulator, force):
     force(GLOBAL)
     problem = ragged(GRU, [2, 3, 2, 2, 1, 2, 0, 2, 3], 100, steps=4)

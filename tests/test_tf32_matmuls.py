@@ -94,6 +94,7 @@ def test_a_layer_in_the_emulator(emulator):
     assert_close(got, in_float64(partial(solve, GRU.layer), problem), tolerance("pallas"))
 
 
+@pytest.mark.slow
 def test_a_packed_layer_in_the_emulator(emulator, force, monkeypatch):
     """The projection leaves a tile of rows unwritten, which no residual may show."""
     force(Persistent("warp", 1, 64, 4, 4, 32, 4, skips=True))
