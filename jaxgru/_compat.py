@@ -167,6 +167,11 @@ def takes_symbolic_zeros() -> bool:
     return jax.__version_info__ >= (0, 6) or jax.sharding.get_abstract_mesh().empty
 
 
+def no_tangent(value: Array) -> Any:
+    """What a `custom_jvp` rule returns for a result without a tangent. Older jax fails to prune a symbolic zero."""
+    return jax.custom_derivatives.zero_from_primal(value, symbolic_zeros=jax.__version_info__ >= (0, 9))
+
+
 def transposable(linear: Callable[..., object], *tangents: Any) -> Any:
     """`linear(*tangents)` in a `custom_jvp` rule. Older jax transposes only the scans that its own `jvp` made."""
     if OWN_PRIMITIVES:

@@ -86,7 +86,7 @@ def normalised(w, xs, power):
     def step(carry, x):
         variance = 0.9 * carry[1] + 0.1 * x * x
         h = jnp.tanh(carry[0] @ w + x / (jnp.sqrt(variance) + 1e-3))
-        return (h, variance), h * variance**0.25
+        return (h, variance), h * variance**0.25 if jax.__version_info__ >= (0, 9) else h  # See `_compat.no_tangent`.
 
     return lax.scan(step, (H, ZEROS), xs)[1].sum()
 

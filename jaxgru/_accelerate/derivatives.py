@@ -12,8 +12,9 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import SymbolicZero
 
+from jaxgru import _compat
 from jaxgru._accelerate.gates import Plan, plan_of
 from jaxgru._accelerate.step import Value, reaching
 
@@ -61,8 +62,7 @@ def _jvp(run: Run, plan: Plan, args: Sequence[Array], tangents: dict[int, Array]
     runs = {group: differentiate(group) for group in groups if group in needed}
     values = [runs[group][0][i] for i, group in enumerate(value_from)]
     return values, [
-        runs[group][1][i] if has_tangent[i] else zero_from_primal(values[i], symbolic_zeros=True)
-        for i, group in enumerate(tangent_from)
+        runs[group][1][i] if has_tangent[i] else _compat.no_tangent(values[i]) for i, group in enumerate(tangent_from)
     ]
 
 

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import zero_from_primal
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxgru import _compat
 from jaxgru._cells.cell import Cell, Extras, Perturbed, SparseTiles, Tiles
 from jaxgru._devices import Device
 
@@ -107,9 +107,9 @@ class Outputs(NamedTuple):
     ys: Sequences
 
     def tangents_only_for(self, has_tangent: Sequence[bool]) -> "Outputs":
-        """These tangents, with JAX's symbolic zero for each state and output that has none."""
+        """These tangents, with JAX's own zero for each state and output that has none."""
         tangents = zip([*self.carry, *self.ys], has_tangent, strict=True)
-        kept = tuple(tangent if has else zero_from_primal(tangent, symbolic_zeros=True) for tangent, has in tangents)
+        kept = tuple(tangent if has else _compat.no_tangent(tangent) for tangent, has in tangents)
         return Outputs(kept[: len(self.carry)], kept[len(self.carry) :])
 
 
