@@ -105,7 +105,9 @@ def hessian_vector_product(fn):
 
 @pytest.mark.parametrize("transform", [forward_mode, hessian_vector_product])
 @pytest.mark.parametrize("fn", [normalised, cubic])
-def test_what_has_no_tangent_meets_no_infinite_slope(fast, fn, transform):
+def test_what_has_no_tangent_meets_no_infinite_slope(request, fast, fn, transform):
+    if "in chunks" in request.node.name and jax.__version_info__ < (0, 9):
+        pytest.skip("on this jax, a state hands the next chunk a tangent of zero")
     assert_finite_and_same(transform, fast(fn), fn, W, XS, 3.0)
 
 
