@@ -144,6 +144,7 @@ class Spec:
         device: Where the call runs, as far as tracing can tell. It changes the code, not what the code computes.
         named: The caller chose the implementation, so nothing may stand in for it.
         wanted: In a backward pass, whether each of the extras needs a gradient.
+        examples: On a CPU, how many such calls `vmap` is known to run side by side. It only tunes the code.
     """
 
     problem: Problem
@@ -153,6 +154,7 @@ class Spec:
     remat: bool = False
     named: bool = False
     wanted: Extras[bool] = Extras()  # noqa: RUF009
+    examples: int = 1
 
     @property
     def cell(self) -> Cell:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jaxgru import _devices, _dispatch, _patches
+from jaxgru import _compat, _devices, _dispatch, _patches
 from jaxgru._cell.cell import Cell
 from jaxgru._cell.problem import Implementation, Inputs, Outputs, Problem, Spec, Weights, promoted
 from jaxgru._devices import Device
@@ -29,7 +29,9 @@ def plan(
         decision = _dispatch.decide(problem, replace(device, obstacle=obstacle), requested)
     if implementation is None and requested not in (None, "pallas"):
         decision = decision._replace(reason="JAXGRU_IMPLEMENTATION asks for it")
-    return Spec(problem, decision.implementation, device, reverse, remat, named=requested is not None), decision
+    examples = _compat.examples_under_vmap() if device.platform == "cpu" else 1
+    named = requested is not None
+    return Spec(problem, decision.implementation, device, reverse, remat, named, examples=examples), decision
 
 
 def _machines_obstacle(
