@@ -237,7 +237,10 @@ def _gates_tangent(
     precision = spec.problem.precision
     terms = []
     if dxs is not None and group.of_inputs is not None:
-        terms.append(dxs[..., group.of_inputs] if weights.w_ih is None else spec.dot(dxs, weights.w_ih))
+        if weights.w_ih is None:
+            terms.append(dxs[..., group.of_inputs])
+        else:
+            terms.append(cpu_matmul.times(dxs, weights.w_ih, precision))
     if weights.dw_ih is not None:
         terms.append(cpu_matmul.times(xs, weights.dw_ih, precision))
     if group.stage is not None and weights.dw_hh is not None:
