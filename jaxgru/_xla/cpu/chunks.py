@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxgru._cell.problem import Inputs, Outputs, Spec
 
-VALUES = 2**19  # in one tile, over all the steps of a chunk
+VALUES = 2**18  # in one tile, over all the steps of a chunk
 FEWEST_ROWS = 1024  # With fewer, it would cost too much to add up the chunks' gradients of wide weights.
 MOST_STEPS = 256
 
@@ -53,6 +53,11 @@ def with_remainder(layer: Callable[[int, Inputs], Outputs], spec: Spec, inputs: 
         carry, ys = layer(length, Inputs(carry, inputs.xs[span], inputs.extras._replace(per_step=per_step)))
         pieces.append(ys)
     return Outputs(carry, tuple(jnp.concatenate(pair) for pair in zip(*pieces[::order], strict=True)))
+
+
+def times(inputs: Inputs) -> Array:
+    """The position of each step. It is unsigned, or JAX would emit code for negative indices."""
+    return jnp.arange(inputs.xs.shape[0], dtype=jnp.uint32)
 
 
 def scan(

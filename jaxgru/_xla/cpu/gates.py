@@ -1,0 +1,102 @@
+"""The gates' tangents for a whole chunk. In reverse mode, these matmuls give the gradients of the weights and inputs.
+
+The gates are taken in groups, such that the same matmuls feed all the gates of a group. The backward scan then writes
+each gate's gradient once, and no matmul needs a slice of what it wrote.
+"""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxgru._cell import blocks
+from jaxgru._cell.cell import Cell, Gates
+from jaxgru._cell.problem import Arrays, Spec, Weights, join
+from jaxgru._pointwise.program import like
+from jaxgru._xla import scan_driver
+from jaxgru._xla.cpu import matmul
+
+
+class Group(NamedTuple):
+    """A group of gates, with its columns of `w_ih` and of the weights' tangents. `None` is absent, or zero.
+
+    Attributes:
+        width: That of all its gates together.
+        input_columns: Its place among the gates that the input feeds, if the input feeds it.
+        stage: The position of the stage that feeds it, if one does.
+    """
+
+    width: int
+    input_columns: slice | None
+    stage: int | None
+    w_ih: Array | None
+    dw_ih: Array | None
+    dw_hh: Array | None
+    dbias: Array | None
+
+
+def groups_of(cell: Cell, weights: Weights, dweights: Weights) -> list[Group]:
+    """Each stage's summed gates and those that stay apart, and then the gates that the input feeds alone."""
+
+    def group(width: int, input_start: int | None, stage: int | None = None, stage_start: int = 0) -> Group:
+        def columns(x: Array | None, start: int | None) -> Array | None:
+            return None if x is None or start is None else x[..., start : start + width]
+
+        dw_hh, db_hh = (None, None) if stage is None else (dweights.w_hh[stage], dweights.b_hh[stage])
+        return Group(
+            width=width,
+            input_columns=None if input_start is None else slice(input_start, input_start + width),
+            stage=stage,
+            w_ih=columns(weights.w_ih, input_start),
+            dw_ih=columns(dweights.w_ih, input_start),
+            dw_hh=columns(dw_hh, stage_start),
+            dbias=_sum(columns(dweights.b_ih, input_start), columns(db_hh, stage_start)),
+        )
+
+    groups = []
+    start = 0
+    for index, stage in enumerate(cell.stages):
+        summed_width = stage.summed * stage.gate_width
+        if stage.summed:
+            groups.append(group(summed_width, start, index))
+        if stage.apart:
+            groups.append(group(stage.apart * stage.gate_width, None, index, stage_start=summed_width))
+        start += summed_width
+    if rest := cell.input_gates * cell.input_width - start:
+        groups.append(group(rest, start))
+    return groups
+
+
+def tangent(spec: Spec, group: Group, xs: Array, dxs: Array | None, operands: Arrays) -> Array | None:
+    """The part of a group's tangent that does not pass through the operands."""
+    times = functools.partial(matmul.times, precision=spec.problem.precision)
+    terms = []
+    if dxs is not None and group.input_columns is not None:
+        terms.append(dxs[..., group.input_columns] if group.w_ih is None else times(dxs, group.w_ih))
+    if group.dw_ih is not None:
+        terms.append(times(xs, group.dw_ih))
+    if group.stage is not None and group.dw_hh is not None:
+        stage = spec.cell.stages[group.stage]
+        stage_times = times if stage.groups == 1 else functools.partial(blocks.times, spec, stage)
+        terms.append(stage_times(operands[group.stage], group.dw_hh))
+    total = _sum(*terms, None if group.dbias is None else group.dbias[None, None])
+    return None if total is None else like(total, scan_driver.zeros(xs, group.width))
+
+
+def as_gates(cell: Cell, groups: list[Group], tangents: list[Array | None], state: Array) -> Gates[Any]:
+    """One step's tangents of the groups, in the form of `Residuals.gates`."""
+    of_inputs = []
+    apart = {}
+    for group, given in zip(groups, tangents, strict=True):
+        tiles = scan_driver.zeros(state, group.width) if given is None else given
+        if group.input_columns is None:
+            apart[group.stage] = tiles
+        else:
+            of_inputs.append(tiles)
+    return Gates(join(of_inputs), tuple(map(apart.get, range(len(cell.stages)))))
+
+
+def _sum(*terms: Array | None) -> Array | None:
+    given = [term for term in terms if term is not None]
+    return functools.reduce(operator.add, given) if given else None
