@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxgru import _compat
 from jaxgru._cell import passes
 from jaxgru._cell.cell import Cell, Extras, Gates
-from jaxgru._cell.problem import Arrays, Inputs, Outputs, Spec, Weights, floats_as
+from jaxgru._cell.problem import Arrays, Inputs, Outputs, Spec, Weights, floats_as, join, split
 from jaxgru._pointwise.program import ARITHMETIC, COSTLY
 from jaxgru._xla import scan_driver
 from jaxgru._xla.cpu import chunks
@@ -46,6 +46,14 @@ def _at_the_start(cell: Cell, inputs: Inputs) -> _Progress:
     return _Progress(inputs.carry, tuple(map(blank, cell.outputs)), stored)
 
 
+def _filled_in(t: Array, sequence: Array, x: Array) -> Array:
+    """The sequence with `x` at step `t`, where it is still zero.
+
+    This adds, because a second derivative in reverse mode would copy the whole sequence for each step that is set.
+    """
+    return sequence.at[t].add(x, mode="promise_in_bounds", unique_indices=True)
+
+
 def run(spec: Spec, length: int, weights: Weights, inputs: Inputs) -> tuple[Outputs, Stored]:
     """The forward pass, in chunks of `length` steps."""
     cell = spec.cell
@@ -53,23 +61,24 @@ def run(spec: Spec, length: int, weights: Weights, inputs: Inputs) -> tuple[Outp
     matrices = scan_driver.matrices_of(cell, weights.w_hh, backward=False)
     multiply = scan_driver.multiplying_by(spec, matrices, backward=False)
     driver = functools.partial(scan_driver.step, multiply=multiply, functions=_EVALUATED_ONCE)
+    # jax 0.10.2 does not vectorise a step that reads several gates from one slice of a sequence.
+    w_ih_parts = (None,) if weights.w_ih is None else split(weights.w_ih, cell.input_gates)
 
-    def step(progress: _Progress, now: tuple[Array, Array, Arrays]) -> tuple[_Progress, None]:
-        t, projected, per_step = floats_as(now, inputs.carry[0].dtype)
+    def step(progress: _Progress, now: tuple[Array, Arrays, Arrays]) -> tuple[_Progress, None]:
+        t, tiles, per_step = floats_as(now, inputs.carry[0].dtype)
+        projected = join(tiles)
         one_step = Inputs(progress.state, projected, Extras(per_step, inputs.extras.constants))
         outputs, residuals = passes.forward(driver, storing, weights, one_step, passes.Projection(projected), save=True)
         assert residuals is not None
         stored_now = Stored(outputs.carry, residuals.gates, residuals.saved[len(cell.saved) :])
-        ys, stored = jax.tree.map(
-            lambda sequence, x: lax.dynamic_update_index_in_dim(sequence, x, t, axis=0),
-            (progress.ys, progress.stored),
-            (outputs.ys, stored_now),
-        )
+        fill_in = functools.partial(_filled_in, t)
+        ys, stored = jax.tree.map(fill_in, (progress.ys, progress.stored), (outputs.ys, stored_now))
         return _Progress(outputs.carry, ys, stored), None
 
     def chunk(progress: _Progress, sequences: tuple[Array, Array, Arrays]) -> tuple[_Progress, None]:
         times, xs, per_step = sequences
-        return lax.scan(step, progress, (times, spec.project(xs, weights.w_ih), per_step), reverse=spec.reverse)
+        tiles = tuple(spec.project(xs, w) for w in w_ih_parts)
+        return lax.scan(step, progress, (times, tiles, per_step), reverse=spec.reverse)
 
     sequences = chunks.times(inputs), inputs.xs, inputs.extras.per_step
     (carry, ys, stored), _ = chunks.scan(chunk, _at_the_start(cell, inputs), sequences, length, spec.reverse)
