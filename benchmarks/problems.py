@@ -62,7 +62,15 @@ SUITE = (
     Shape("lstm", 128, 32, 128),
     Shape("lstm", 128, 256, 512),  # PQN Craftax
 )
-CPU_SUITE = (Shape("gru", 128, 32, 64), Shape("gru", 128, 128, 128), Shape("gru", 64, 256, 256))
+CPU_SUITE = (
+    Shape("gru", 500, 2, 16),
+    Shape("gru", 128, 8, 64),
+    Shape("gru", 128, 32, 128),
+    Shape("gru", 128, 256, 128),
+    Shape("gru", 64, 64, 512),
+    Shape("lstm", 128, 32, 128),
+    Shape("lstm", 64, 64, 512),
+)
 
 
 class Layer(NamedTuple):

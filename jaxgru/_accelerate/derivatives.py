@@ -154,7 +154,8 @@ def _jvp(
             served = [x for x, behind in zip(body.results, states_behind_each, strict=True) if behind <= states]
             own_match = _match_for(match, served, perturbed)
             # JAX usually drops the smaller runs, so they share a second allowance and take none of the largest's.
-            derivative = Derivative(positions, sharing=len(largest) if states in largest else len(runs) - len(largest))
+            sharing = len(largest) if states in largest else len(runs) - len(largest)
+            derivative = Derivative(positions, sharing, is_forward=_compat.is_in_forward_mode())
             function = jaxprs.of_only(lambda args: run(own_match, args, derivative), args, positions)
             varied = [args[i] for i in positions]
             finished[states] = _Differentiated(*jax.jvp(function, varied, list(tangents.values())))

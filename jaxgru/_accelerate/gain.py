@@ -4,7 +4,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxgru import _compat, _dispatch, _patches
-from jaxgru._accelerate import hoisting, memory
+from jaxgru._accelerate import cpu_gain, hoisting, memory
 from jaxgru._accelerate.labels import size_of
 from jaxgru._accelerate.match import Match
 from jaxgru._accelerate.moved.costs import FEWEST_TURNS, MOST_BYTES_PER_STEP, Setting
@@ -25,8 +25,10 @@ def why_no_gain(verdict: Verdict, scan: JaxprEqn, device: Device, requested: Imp
         return Setting(scan, device, requested, _compat.examples_under_vmap()).why_no_gain(verdict.plan)
     if requested is not None:
         return None
+    if device.platform == "cpu":
+        return _why_no_gain_on_a_cpu(verdict.match, scan)
     if device.platform != "gpu":
-        return f"only a GPU gains by a rewrite, and the device is {device}"
+        return f"only a GPU or a CPU gains by a rewrite, and the device is {device}"
     if memory.has_symbolic_sizes(scan):
         return "its sizes are symbolic, so the kernels cannot serve it, and its memory has no bound"
     if scan.params["length"] == 1:
@@ -37,6 +39,14 @@ def why_no_gain(verdict: Verdict, scan: JaxprEqn, device: Device, requested: Imp
     if not verdict.match.cell.stages and (reason := _why_no_gain_without_stages(verdict.match, scan, device)):
         return f"it has no recurrent matmul, and {reason}"
     return None
+
+
+def _why_no_gain_on_a_cpu(match: Match | None, scan: JaxprEqn) -> str | None:
+    if reason := cpu_gain.why_no_gain(match, scan):
+        return f"the device is a CPU, and {reason}"
+    assert match is not None
+    slow = _slow_outside_the_loop(match)
+    return slow and f"the device is a CPU, and its `{slow}` may be slower for all steps at once"
 
 
 def _why_no_gain_from_parts(split: SplitScan, scan: JaxprEqn, device: Device) -> str | None:

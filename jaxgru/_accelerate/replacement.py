@@ -7,7 +7,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxgru import _compat, _dispatch
-from jaxgru._accelerate import derivatives, memory, run
+from jaxgru._accelerate import cpu_gain, derivatives, memory, run
 from jaxgru._accelerate.arrays import Bind
 from jaxgru._accelerate.chunks import in_chunks
 from jaxgru._accelerate.match import Match
@@ -114,6 +114,9 @@ class _Replacement:
         chunks = self._chunks_for(footprint, args, derivative)
         if chunks is None and not self.is_named:
             return self._as_written(args, "a copy of its weights would take too much memory")
+        is_by_default_on_a_cpu = self._setting.device.platform == "cpu" and not self.is_named
+        if is_by_default_on_a_cpu and (reason := cpu_gain.why_no_gain_under(derivative, chunks)):
+            return self._as_written(args, reason)
         return self._in_chunks(run_steps, footprint, args, chunks)
 
     def _chunks_for(self, footprint: Footprint, args: Sequence[Array], derivative: Derivative | None) -> Chunks | None:

@@ -13,21 +13,19 @@ from jax import Array, lax
 
 from jaxgru._cell.problem import Inputs, Outputs, Spec
 
-VALUES = 2**18  # in one tile, over all the steps of a chunk
-FEWEST_ROWS = 1024  # With fewer, it would cost too much to add up the chunks' gradients of wide weights.
-MOST_STEPS = 256
+ROWS = 1024  # over all the steps of a chunk
+MOST_STEPS = 256  # A `vmap` around a function that has already been traced adds rows that are not known here.
 
 _Carry = TypeVar("_Carry")
 _Xs = TypeVar("_Xs")
 _Ys = TypeVar("_Ys")
 
 
-def length_for(steps: int, rows: int, width: int) -> int:
+def length_for(steps: int, rows: int) -> int:
     """The number of steps in a chunk. If possible it divides `steps`, as a remainder is a second loop to compile."""
-    if any(map(jax.export.is_symbolic_dim, (steps, rows, width))):
+    if jax.export.is_symbolic_dim(steps) or jax.export.is_symbolic_dim(rows):
         return 1
-    best = max(FEWEST_ROWS, VALUES // max(width, 1)) // max(rows, 1)
-    best = max(1, min(best, MOST_STEPS))
+    best = max(1, min(ROWS // max(rows, 1), MOST_STEPS))
     if steps < 2 * best:
         return steps
     nearby = [*range(best, best // 2, -1), *range(best + 1, 2 * best), *range(best // 2, best // 4, -1)]
@@ -37,7 +35,7 @@ def length_for(steps: int, rows: int, width: int) -> int:
 def with_remainder(layer: Callable[[int, Inputs], Outputs], spec: Spec, inputs: Inputs) -> Outputs:
     """Runs `layer(length, inputs)`, which takes only whole chunks of that length, on any number of steps."""
     steps, rows, _ = inputs.xs.shape
-    length = length_for(steps, rows * spec.examples, spec.cell.widest)
+    length = length_for(steps, rows * spec.examples)
     remainder = steps % length
     if remainder == 0:
         return layer(length, inputs)
@@ -67,6 +65,13 @@ def scan(
     steps = jax.tree.leaves(xs)[0].shape[0]
     if steps == length:
         return chunk(carry, xs)
+    if length == 1:  # XLA would copy each sequence to give it an axis of size one.
+
+        def step(carry: _Carry, now: _Xs) -> tuple[_Carry, _Ys]:
+            carry, ys = chunk(carry, jax.tree.map(lambda x: x[None], now))
+            return carry, jax.tree.map(lambda y: y[0], ys)
+
+        return lax.scan(step, carry, xs, reverse=reverse)
     in_chunks = jax.tree.map(lambda x: x.reshape(steps // length, length, *x.shape[1:]), xs)
     carry, ys = lax.scan(chunk, carry, in_chunks, reverse=reverse)
     return carry, jax.tree.map(lambda y: y.reshape(steps, *y.shape[2:]), ys)
