@@ -373,10 +373,10 @@ def test_no_name_hides_a_scan(name):
     assert_rewritten(jax.jit(jax.named_scope(name)(scanned())), *arguments())
 
 
-def test_by_default_only_a_gpu_rewrites_and_never_one_step(request, monkeypatch):
+def test_by_default_a_gpu_rewrites_more_than_a_cpu_but_never_one_step(request, monkeypatch):
     fast = jaxgru.accelerate(scanned(), strict=True)
     assert text_of(fast, *arguments()) == text_of(scanned(), *arguments())
-    assert "only a GPU gains" in fast.explain(*arguments())[0].reason
+    assert "the device is a CPU" in fast.explain(*arguments())[0].reason
     request.getfixturevalue("hopper")
     assert text_of(fast, *arguments(1)) == text_of(scanned(), *arguments(1))
     assert "no more than one step" in fast.explain(*arguments(1))[0].reason
