@@ -218,7 +218,8 @@ def test_an_unwanted_gradient_costs_no_matmul(cell, implementation):
         chosen = {name: (params._asdict() | {"xs": xs})[name] for name in wanted}
         return jax.jit(jax.grad(loss, 2)).lower(params, xs, chosen).as_text().count("dot_general")
 
-    assert operations("xs") == operations("w_ih") == operations("h0") + 1 == operations("xs", "w_ih") - 1
+    each = 2 if implementation == "xla" and cell.name == "GRU" else 1  # A CPU takes the gate n apart from the others.
+    assert operations("xs") == operations("w_ih") == operations("h0") + each == operations("xs", "w_ih") - each
     assert operations("w_hh") > operations("b_hh") == operations("h0")
 
 

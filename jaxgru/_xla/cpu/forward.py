@@ -1,8 +1,7 @@
-"""The forward scan. Each step writes straight into arrays for all of time, so that no chunk is copied."""
+"""The forward scan."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 from jax import Array, lax
@@ -25,15 +24,12 @@ def _once(function: Callable[..., Array]) -> Callable[..., Array]:
 _EVALUATED_ONCE = {name: _once(ARITHMETIC[name]) for name in COSTLY}
 
 
-class _Progress(NamedTuple):
-    """The state after some steps, and the sequences with those steps filled in. JAX drops any that nothing reads."""
-
-    state: Arrays
-    ys: Arrays
-    stored: Stored
+_Written = tuple[Arrays, Stored]  # The outputs and what is stored, of one step or of all. JAX drops what is not read.
+_Progress = tuple[Arrays, _Written]  # A state, and what has been written.
+_Step = Callable[[Arrays, tuple[Arrays, Arrays]], _Progress]
 
 
-def _at_the_start(cell: Cell, inputs: Inputs) -> _Progress:
+def _blank_sequences(cell: Cell, inputs: Inputs) -> _Written:
     def blank(width: int) -> Array:
         return _compat.zeros_like(inputs.carry[0], shape=(*inputs.xs.shape[:2], width))
 
@@ -43,7 +39,7 @@ def _at_the_start(cell: Cell, inputs: Inputs) -> _Progress:
         gates=Gates(blank(cell.input_gates * cell.input_width), apart),
         activations=tuple(map(blank, storing_activations(cell).cell.saved[len(cell.saved) :])),
     )
-    return _Progress(inputs.carry, tuple(map(blank, cell.outputs)), stored)
+    return tuple(map(blank, cell.outputs)), stored
 
 
 def _filled_in(t: Array, sequence: Array, x: Array) -> Array:
@@ -52,6 +48,24 @@ def _filled_in(t: Array, sequence: Array, x: Array) -> Array:
     This adds, because a second derivative in reverse mode would copy the whole sequence for each step that is set.
     """
     return sequence.at[t].add(x, mode="promise_in_bounds", unique_indices=True)
+
+
+def _in_chunks(spec: Spec, length: int, inputs: Inputs, project: Callable[[Array], Arrays], step: _Step) -> _Progress:
+    """Scans over `step`. Each step writes straight into the sequences for all of time, so that no chunk is copied."""
+
+    def step_in_place(progress: _Progress, now: tuple[Array, Arrays, Arrays]) -> tuple[_Progress, None]:
+        state, written = progress
+        t, tiles, per_step = now
+        state, written_now = step(state, (tiles, per_step))
+        return (state, jax.tree.map(functools.partial(_filled_in, t), written, written_now)), None
+
+    def chunk(progress: _Progress, sequences: tuple[Array, Array, Arrays]) -> tuple[_Progress, None]:
+        times, xs, per_step = sequences
+        return lax.scan(step_in_place, progress, (times, project(xs), per_step), reverse=spec.reverse)
+
+    start = inputs.carry, _blank_sequences(spec.cell, inputs)
+    sequences = chunks.times(inputs), inputs.xs, inputs.extras.per_step
+    return chunks.scan(chunk, start, sequences, length, spec.reverse)[0]
 
 
 def run(spec: Spec, length: int, weights: Weights, inputs: Inputs) -> tuple[Outputs, Stored]:
@@ -64,24 +78,23 @@ def run(spec: Spec, length: int, weights: Weights, inputs: Inputs) -> tuple[Outp
     # jax 0.10.2 does not vectorise a step that reads several gates from one slice of a sequence.
     w_ih_parts = (None,) if weights.w_ih is None else split(weights.w_ih, cell.input_gates)
 
-    def step(progress: _Progress, now: tuple[Array, Arrays, Arrays]) -> tuple[_Progress, None]:
-        t, tiles, per_step = floats_as(now, inputs.carry[0].dtype)
+    def project(xs: Array) -> Arrays:
+        return tuple(spec.project(xs, w) for w in w_ih_parts)
+
+    def step(state: Arrays, now: tuple[Arrays, Arrays]) -> tuple[Arrays, _Written]:
+        tiles, per_step = floats_as(now, state[0].dtype)
         projected = join(tiles)
-        one_step = Inputs(progress.state, projected, Extras(per_step, inputs.extras.constants))
+        one_step = Inputs(state, projected, Extras(per_step, inputs.extras.constants))
         outputs, residuals = passes.forward(driver, storing, weights, one_step, passes.Projection(projected), save=True)
         assert residuals is not None
         stored_now = Stored(outputs.carry, residuals.gates, residuals.saved[len(cell.saved) :])
-        fill_in = functools.partial(_filled_in, t)
-        ys, stored = jax.tree.map(fill_in, (progress.ys, progress.stored), (outputs.ys, stored_now))
-        return _Progress(outputs.carry, ys, stored), None
+        return outputs.carry, (outputs.ys, stored_now)
 
-    def chunk(progress: _Progress, sequences: tuple[Array, Array, Arrays]) -> tuple[_Progress, None]:
-        times, xs, per_step = sequences
-        tiles = tuple(spec.project(xs, w) for w in w_ih_parts)
-        return lax.scan(step, progress, (times, tiles, per_step), reverse=spec.reverse)
-
-    sequences = chunks.times(inputs), inputs.xs, inputs.extras.per_step
-    (carry, ys, stored), _ = chunks.scan(chunk, _at_the_start(cell, inputs), sequences, length, spec.reverse)
+    if length == inputs.xs.shape[0]:
+        sequences = project(inputs.xs), inputs.extras.per_step
+        carry, (ys, stored) = lax.scan(step, inputs.carry, sequences, reverse=spec.reverse)
+    else:
+        carry, (ys, stored) = _in_chunks(spec, length, inputs, project, step)
 
     results = cell.forward.results.unflatten(cell.forward.program.outputs)
     stored_states = dict(zip(results.states, stored.state, strict=True))

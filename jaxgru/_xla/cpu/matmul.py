@@ -19,7 +19,10 @@ from jaxgru._cell.problem import Precision
 
 
 def times(x: Array, w: Array, precision: Precision) -> Array:
-    """`x @ w`, for `x` of shape (*sets, steps, *rows, features) and `w` of shape (*sets, features, columns)."""
+    """`x @ w`, for `x` of shape (*sets, steps, *rows, features) and `w` of shape (*sets, features, columns).
+
+    Both have the same dtype, and vary over the same mesh axes.
+    """
     return _times_p.bind(x, w, precision=precision)
 
 
@@ -32,7 +35,7 @@ def _plain(x: Array, w: Array, *, precision: Precision) -> Array:
 
 
 def _abstract_eval(x: Any, w: Any, *, precision: Precision) -> Any:
-    return jax.make_jaxpr(functools.partial(_plain, precision=precision))(x, w).out_avals[0]
+    return x.update(shape=(*x.shape[:-1], w.shape[-1]), weak_type=False)
 
 
 def _transpose(g: Any, x: Any, w: Any, *, precision: Precision) -> tuple[Array | None, Array | None]:
