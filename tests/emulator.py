@@ -207,7 +207,7 @@ class Emulator:
     def _count(self, barrier, count, when):
         live = self._live(when)
         block, local = self._locate(barrier)
-        np.add.at(self._bytes[local[0, 0]], block[live, 0], count)
+        np.add.at(self._bytes[local[0, 0]], block[live, 0], self._each(count)[live, 0])
 
     def send(self, address, offset, value, barrier, when):
         assert (self._locate(address)[0] == self._locate(barrier)[0]).all()

@@ -40,6 +40,8 @@ def emulated(function):
         ("winner takes all", 96, TWO_BLOCKS, CLUSTER),
         ("heads", 256, ThroughGlobalMemory(8, 32, 8, 8, 8, 2), GLOBAL),
         ("heads", 24, None, CLUSTER),
+        ("heads", 256, InCluster(4, 64, 8, 2, 12, 2), CLUSTER),
+        ("world model", 256, InCluster(4, 64, 8, 3, 32, 2), CLUSTER),
         ("world model", 96, EIGHT_BLOCKS, GLOBAL),
         ("world model", 96, PerStep(), PER_STEP),
     ],

@@ -1,35 +1,26 @@
 """When a kernel does each part of a step's pointwise work, and what it must keep meanwhile.
 
-The matmuls cut a step into *phases*, and so does any reduction for which warps must wait for each other. Phase `k` ends
-with the operand of cut `k`, and the last ends with the new carries. Work that depends on a carry or a product is done
-as early as it can be, so that little is left when a matmul ends. Other work is done when it is first needed.
+A step's `waves` cut it into *phases*. Phase `k` ends with the operand of wave `k`, and the last ends with the new
+carries. Work that depends on a carry or a product is done as early as it can be, so that little is left when a matmul
+ends. Other work is done when it is first needed.
 """
 
 import collections
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from jaxgru._cell.loop import Loop, Read
+from jaxgru._gpu.lib.waves import Wave
 from jaxgru._pointwise.program import Node, Nodes
 
 _AHEAD = -1  # The number of the phase that runs during the step before.
 
 
-class Cut(Protocol):
-    """Work across units, which takes the nodes of its operand to those of its product."""
-
-    @property
-    def operand(self) -> Nodes: ...
-
-    @property
-    def product(self) -> Nodes: ...
-
-
 class Phase(NamedTuple):
-    """The work between two cuts.
+    """The work between two waves.
 
     Attributes:
-        ends_with: The operand of the next cut or, in the last phase, the new carries.
+        ends_with: The operand of the next wave or, in the last phase, the new carries.
         writes: The positions among the loop's `writes` of those that are ready after it.
         written: The nodes of those.
         live: The nodes that later phases need, and cannot load again.
@@ -54,13 +45,13 @@ class Phases(NamedTuple):
     computed_ahead: Nodes
 
 
-def phases_of(loop: Loop, cuts: Sequence[Cut], looks_ahead: bool) -> Phases:
+def phases_of(loop: Loop, waves: Sequence[Wave], looks_ahead: bool) -> Phases:
     nodes = [node for node in loop.needed_nodes() if loop.graph[node].name != "constant"]
-    graph = loop.graph.with_inputs_at({node for cut in cuts for node in cut.product})
-    last = len(cuts)
-    earliest = _earliest_phases(loop._replace(graph=graph), cuts, nodes)
+    graph = loop.graph.with_inputs_at({node for wave in waves for node in wave.product})
+    last = len(waves)
+    earliest = _earliest_phases(loop._replace(graph=graph), waves, nodes)
 
-    ends_with = [*(cut.operand for cut in cuts), tuple(carry.new for carry in loop.carries)]
+    ends_with = [*(wave.operand for wave in waves), tuple(carry.new for carry in loop.carries)]
     write_phases = [
         max((earliest[node] for node in write.nodes if node in earliest), default=last) for write in loop.writes
     ]
@@ -100,11 +91,11 @@ def phases_of(loop: Loop, cuts: Sequence[Cut], looks_ahead: bool) -> Phases:
     return Phases(in_order, loaded_ahead, live_after(_AHEAD))
 
 
-def _earliest_phases(loop: Loop, cuts: Sequence[Cut], nodes: list[Node]) -> dict[Node, int]:
+def _earliest_phases(loop: Loop, waves: Sequence[Wave], nodes: list[Node]) -> dict[Node, int]:
     """For each node that depends on a carry or a product, the first phase in which it can be computed."""
     earliest = {carry.old: 0 for carry in loop.carries}
-    for index, cut in enumerate(cuts):
-        earliest |= dict.fromkeys(cut.product, index + 1)
+    for index, wave in enumerate(waves):
+        earliest |= dict.fromkeys(wave.product, index + 1)
     for node in nodes:
         if of_args := [earliest[arg] for arg in loop.graph[node].args if arg in earliest]:
             earliest[node] = max(of_args)

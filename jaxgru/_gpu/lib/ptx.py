@@ -287,8 +287,11 @@ def init_barrier(barrier: Array, when: Array) -> None:
     asm(lambda: "fence.mbarrier_init.release.cluster;", [])
 
 
-def expect_bytes(barrier: Array, count: int, when: Array) -> None:
-    guarded(when, lambda at: f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [{at[0]}], {count};", barrier)
+def expect_bytes(barrier: Array, count: Array | int, when: Array) -> None:
+    def code(at: list[str], count: list[str]) -> str:
+        return f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [{at[0]}], {count[0]};"
+
+    guarded(when, code, barrier, jnp.int32(count))
 
 
 def await_barrier(barrier: Array, parity: Array) -> None:

@@ -92,7 +92,7 @@ class Link:
         else:
             place.within(block).send(value, self._barriers.moved(slot).within(block), when)
 
-    def await_cluster(self, step: Array, count: int) -> None:
+    def await_cluster(self, step: Array, count: Array | int) -> None:
         """Waits until `count` bytes have come from the cluster's blocks, this one included."""
         if self._blocks == 1:
             ptx.sync_block()
@@ -112,7 +112,7 @@ class WithBarriers(Exchange):
 
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
-        self.link = Link(self.config, self.thread, self.memory.barriers, context.number == context.exchanges - 1)
+        self.link = Link(self.config, self.thread, self.memory.barriers, context.is_last)
 
     def close(self) -> None:
         self.link.close()
@@ -126,7 +126,7 @@ class _BoardInEachBlock(Board):
         self._blocks = config.blocks
         self._bytes = 4 * config.rows * context.words
         self._own_row = memory.sums.moved(0, context.row)
-        self._link = Link(config, context.thread, memory.barriers, context.number == context.exchanges - 1)
+        self._link = Link(config, context.thread, memory.barriers, context.is_last)
 
     def write(self, step: Array, place: Array, value: Array, lane: Array, lanes: int) -> None:
         """Each lane writes to another block."""
@@ -134,9 +134,6 @@ class _BoardInEachBlock(Board):
         for first in range(0, self._blocks, lanes):
             block = jnp.minimum(lane + first, self._blocks - 1)
             self._link.put(self._own_row.moved(slot, 0, place), value, slot, block, lane + first < self._blocks)
-
-    def start(self, step: Array) -> None:
-        pass
 
     def finish(self, step: Array) -> None:
         self._link.await_cluster(step, self._bytes)

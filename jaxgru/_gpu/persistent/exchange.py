@@ -23,7 +23,7 @@ from jaxgru._gpu.lib.reducing import Reduction
 from jaxgru._gpu.lib.threads import Thread
 from jaxgru._gpu.persistent.config import Persistent, StageScratch
 from jaxgru._gpu.persistent.groups import Round
-from jaxgru._gpu.persistent.levels import Board, BoardContext
+from jaxgru._gpu.persistent.levels import Board, BoardContext, LevelExchange
 from jaxgru._gpu.persistent.weights import FRAGMENT, Packed, Split, with_zeros
 
 
@@ -70,7 +70,7 @@ class StageContext(NamedTuple):
     """All that a thread knows of one stage.
 
     Attributes:
-        number: The stage's position among the step's `exchanges`.
+        is_last: Whether no exchange of the step comes after this one.
         resident: How many of a warp's fragments stay in registers.
         largest: The table of `Packed.largest`.
         mailbox: The stage's own global memory, if its exchange has any.
@@ -79,11 +79,9 @@ class StageContext(NamedTuple):
     config: Exchanging
     matmul: Matmul
     backward: bool
-    number: int
-    exchanges: int
+    is_last: bool
     resident: int
     position: Position
-    round: Round
     weights: jax.Ref
     largest: Table
     scratch: StageScratch
@@ -129,7 +127,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """The last stage's exchange is closed after the last step."""
+        """A step's last exchange is closed after the last step."""
 
     def _load_weights(self) -> list[Array | Shared]:
         """Those in shared memory are spread evenly among the resident ones, so that their loads hide behind matmuls."""
@@ -206,6 +204,40 @@ class Exchange(ABC):
         return tuple(total(tile) * unscale() for tile, unscale in enumerate(self.unscale))
 
 
+class WaveContext(NamedTuple):
+    """What a thread knows of a wave, which has this `number` among the step's `waves`."""
+
+    number: int
+    waves: int
+    backward: bool
+    round: Round
+
+
+class WaveExchange:
+    """The exchanges of one wave. All start before any finishes, so their operands travel at the same time."""
+
+    def __init__(self, members: Sequence[Exchange | LevelExchange]) -> None:
+        self.members = members
+
+    def submit(self, step: Array, operands: Sequence[Arrays]) -> None:
+        for member, operand in zip(self.members, operands, strict=True):
+            member.submit(step, operand)
+
+    def start(self, step: Array) -> None:
+        for member in self.members:
+            member.start(step)
+
+    def finish(self, step: Array) -> None:
+        for member in self.members:
+            member.finish(step)
+
+    def collect(self, step: Array) -> Arrays:
+        return tuple(tile for member in self.members for tile in member.collect(step))
+
+    def close(self) -> None:
+        self.members[-1].close()
+
+
 class Exchanging(Persistent):
     """A configuration for cells that have stages."""
 
@@ -231,6 +263,9 @@ class Exchanging(Persistent):
 
     @abstractmethod
     def board_microseconds(self) -> float: ...
+
+    def wave(self, members: Sequence[Exchange | LevelExchange], context: WaveContext) -> WaveExchange:
+        return WaveExchange(members)
 
     def board_scratch(self, words: int) -> StageScratch:
         """A level's shared memory, if it needs any."""

@@ -3,6 +3,9 @@
 A block owns `units` of each tile, and the weights' columns for them in every gate. Forward, it *gathers* the operand
 from all blocks and computes its own gates. Backward, it multiplies its own gate gradients and *scatters* partial sums
 to the blocks that own them. Either way a stage has one barrier in the block and one in the cluster.
+
+A block holds weights only for the operand's blocks within its *reach*. Those are the first blocks if the operand is
+narrow, and a window around the block itself if the weights are block-diagonal.
 """
 
 import itertools
@@ -20,7 +23,7 @@ from jaxgru._gpu.lib.memory import Shared, ceil_div, divide
 from jaxgru._gpu.persistent.barriers import OneCluster, WithBarriers
 from jaxgru._gpu.persistent.config import StageScratch
 from jaxgru._gpu.persistent.exchange import Exchange, StageContext
-from jaxgru._gpu.persistent.weights import Packed, Split, by_block, in_register_order, outputs_by_block
+from jaxgru._gpu.persistent.weights import Packed, Split, by_block, in_register_order, is_enough, outputs_by_block
 
 _CHUNK_K = 32
 
@@ -49,34 +52,54 @@ class InCluster(OneCluster):
         if has_wide_blocks:
             yield from (cls(wide_blocks, 128, 8, rows, 32, ring_steps, problem.exact) for rows in heights)
 
+    def reach(self, matmul: Matmul, backward: bool) -> int:
+        """How many blocks of the operand meet a block's gates. Backward, each warp needs whole tiles of 16 outputs."""
+        least = 16 * self.warps // self.units if backward else 1
+        enough = (n for n in range(least, self.blocks + 1, least) if is_enough(n * self.units, matmul, False))
+        return next(n for n in enough if self.blocks % n == 0 or not self.is_a_window(n, matmul))
+
+    def is_a_window(self, reach: int, matmul: Matmul) -> bool:
+        return reach * self.units < matmul.operand_width
+
+    def contributors(self, matmul: Matmul) -> int:
+        """Backward, how many blocks send partial sums to a block that owns some of the operand."""
+        reach = self.reach(matmul, backward=True)
+        return reach if self.is_a_window(reach, matmul) else self.blocks
+
     def split(self, matmul: Matmul, backward: bool) -> Split:
+        reach = self.reach(matmul, backward)
         if backward:
             chunks = matmul.gates * self.units // _CHUNK_K
-            return Split(self.warps, 1, 1, chunks, _CHUNK_K, self.width // 16 // self.warps, self.pieces)
+            return Split(self.warps, 1, 1, chunks, _CHUNK_K, reach * self.units // 16 // self.warps, self.pieces)
         output_warps = min(self.warps, self.units // 16)
         k_warps = self.warps // output_warps
-        runs = ceil_div(matmul.operand_width, self.units)  # Later blocks hold only padding.
         chunks = self.units // _CHUNK_K // k_warps
         m_tiles = matmul.gates * self.units // 16 // output_warps
-        return Split(output_warps, k_warps, runs, chunks, _CHUNK_K, m_tiles, self.pieces)
+        return Split(output_warps, k_warps, reach, chunks, _CHUNK_K, m_tiles, self.pieces)
 
     def exchange_scratch(self, matmul: Matmul, backward: bool) -> StageScratch:
         split = self.split(matmul, backward)
         senders = 1 if backward else self.blocks
-        slots, parts = (2, self.blocks) if backward else (1, split.k_warps)
+        slots, parts = (2, self.contributors(matmul)) if backward else (1, split.k_warps)
         chunks = split.k_warps * split.chunks
         return StageScratch(
             sums=self._sums_scratch(slots, parts, matmul, backward),
             operand=ShapeDtypeStruct((2, senders, chunks, split.pieces, self.rows, _CHUNK_K), jnp.float16),
-            scales=ShapeDtypeStruct((2, senders, 8), jnp.float32),
+            scales=ShapeDtypeStruct((2, 2 if backward else senders, 8), jnp.float32),
             barriers=self._barriers_scratch,
         )
 
     def pack(self, weights: Array, matmul: Matmul, backward: bool) -> Packed:
         split = self.split(matmul, backward)
-        pieces, largest = self._narrow(weights, matmul, backward, None if backward else split.runs * self.units)
+        reach = self.reach(matmul, backward)
+        pieces, largest = self._narrow(weights, matmul, backward)
         w = by_block(pieces, self.units)
-        # Backward, a block has all the outputs, and only its own units of K.
+        if self.is_a_window(reach, matmul):
+            windows = [slice(first, first + reach) for first in range(0, self.blocks, reach)]
+            w = jnp.concatenate([w[:, window, :, :, window] for window in windows], axis=4)
+        else:
+            w = w[:, :reach]
+        # Backward, a block has all the outputs within its reach, and only its own units of K.
         w = w.transpose(0, 4, 1, 2, 3, 5) if backward else outputs_by_block(w, backward)
         return Packed(in_register_order(w, split, warps_share_runs=True), largest)
 
@@ -85,15 +108,22 @@ class InCluster(OneCluster):
 
 
 class _ByRows(WithBarriers):
+    """What both directions share. `first_block` is the first within this block's reach."""
+
+    config: InCluster
+
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
+        self.reach = self.config.reach(context.matmul, context.backward)
+        self.is_a_window = self.config.is_a_window(self.reach, context.matmul)
+        self.first_block = divide(self.thread.block, self.reach)[0] * self.reach if self.is_a_window else 0
         chunk, column = divide(self.position.unit, _CHUNK_K)
         self.own_row = self.memory.operand.moved(0, 0, chunk, 0, self.position.row, column)
 
-    def _multiply_slot(self, slot: Array) -> Iterator[tuple[int, int, Array]]:
+    def _multiply_slot(self, slot: Array, sender: Array | int) -> Iterator[tuple[int, int, Array]]:
         row = jnp.minimum(self.g, self.config.rows - 1)
-        operand = self.memory.operand.moved(slot, 0, self.k_warp * self.split.chunks, 0, row, self.t * 8)
-        scales = self.memory.scales.moved(slot, 0, 2 * self.t)
+        operand = self.memory.operand.moved(slot, sender, self.k_warp * self.split.chunks, 0, row, self.t * 8)
+        scales = self.memory.scales.moved(slot, sender, 2 * self.t)
         return self._multiply(
             lambda run, chunk: [[operand.moved(0, run, chunk, piece).load(8) for piece in range(self.split.pieces)]],
             lambda run: [scales.moved(0, run).load(2)],
@@ -120,11 +150,14 @@ class _Gather(_ByRows):
     def finish(self, step: Array) -> None:
         config = self.config
         self.link.await_cluster(step, config.rows * (2 * self.split.pieces * config.width + 4 * config.blocks))
-        self._share_within_block(self._multiply_slot(step & 1))
+        self._share_within_block(self._multiply_slot(step & 1, self.first_block))
 
 
 class _Scatter(_ByRows):
-    """`dgates @ w.T`: from the gradients of a row's gates to that of its operand."""
+    """`dgates @ w.T`: from the gradients of a row's gates to that of its operand.
+
+    If the sums reach only some blocks, every block also sends a *token* to all, so that none gets two steps ahead.
+    """
 
     def submit(self, step: Array, operand: Arrays) -> None:
         slot = step & 1
@@ -141,12 +174,15 @@ class _Scatter(_ByRows):
         slot = step & 1
         together = math.gcd(m_tiles, config.units // 16)  # So many m tiles in a row go to the same block.
         targets: list[tuple[Shared, Array]] = []
+        part = self.thread.block - self.first_block
         for m_tile in range(0, m_tiles, together):
             owner, column = divide((self.output_warp * m_tiles + m_tile) * 16, config.units)
-            sums = self.memory.sums.moved(slot, self.thread.block, 2 * self.t, column + 2 * self.g)
-            targets.append((sums, owner))
+            sums = self.memory.sums.moved(slot, part, 2 * self.t, column + 2 * self.g)
+            targets.append((sums, owner + self.first_block))
         ptx.sync_block()
-        totals = list(self._multiply_slot(slot))
+        if self.reach < config.blocks:
+            self._send_tokens(slot)
+        totals = list(self._multiply_slot(slot, 0))
 
         def put_sums(parity: int) -> None:
             for m_tile, row, total in totals:
@@ -157,8 +193,25 @@ class _Scatter(_ByRows):
         for parity in range(min(2, config.rows)):
             threads.when(self.has_row[parity], partial(put_sums, parity))
 
+    def _send_tokens(self, slot: Array) -> None:
+        thread = self.thread
+        blocks = self.config.blocks
+        place = self.memory.scales.moved(slot, 1, thread.block)
+        sends = (thread.warp == self.config.warps - 1) & (thread.lane < blocks)
+        self.link.put(place, thread.lane, slot, jnp.minimum(thread.lane, blocks - 1), sends)
+
+    def _if_reached(self, value: Array | int) -> Array | int:
+        """Zero in the blocks that hold only the padding of a narrow operand. They get no sums."""
+        if self.reach == self.config.blocks or self.is_a_window:
+            return value
+        return jnp.where(self.thread.block < self.reach, value, 0)
+
     def finish(self, step: Array) -> None:
-        self.link.await_cluster(step, 4 * self.config.rows * self.config.width)
+        config = self.config
+        sums = config.contributors(self.context.matmul) * config.rows * config.units
+        tokens = config.blocks if self.reach < config.blocks else 0
+        self.link.await_cluster(step, self._if_reached(4 * sums) + 4 * tokens)
 
     def collect(self, step: Array) -> Arrays:
-        return self._collect(step & 1, self.config.blocks)
+        (tile,) = self._collect(step & 1, self.config.contributors(self.context.matmul))
+        return (jnp.asarray(self._if_reached(tile)),)

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jaxgru._cell.loop import Loop, LoopResults, Stage
+from jaxgru._cell.loop import Loop, LoopResults
 from jaxgru._gpu.lib import loop_arrays, threads
 from jaxgru._gpu.lib.layout import Layout
 from jaxgru._gpu.lib.loop_arrays import LoopInputs, LoopTables
 from jaxgru._gpu.lib.memory import ceil_div, launch, lookup
+from jaxgru._gpu.lib.waves import Wave, waves_of
 from jaxgru._gpu.persistent import groups
 from jaxgru._gpu.persistent.config import Persistent, StageScratch
-from jaxgru._gpu.persistent.exchange import Exchange, Exchanging, StageContext, UnitConstants
+from jaxgru._gpu.persistent.exchange import Exchange, Exchanging, StageContext, UnitConstants, WaveContext, WaveExchange
 from jaxgru._gpu.persistent.groups import Round
-from jaxgru._gpu.persistent.levels import BoardContext, Level, LevelExchange, stages_and_levels
+from jaxgru._gpu.persistent.levels import BoardContext, Level, LevelExchange, across_warps
 from jaxgru._gpu.persistent.prefetch import Ring
 from jaxgru._gpu.persistent.schedule import Schedule
 from jaxgru._gpu.persistent.thread_steps import ThreadSteps
@@ -45,31 +46,31 @@ class _Outputs(NamedTuple):
     last_carries: list[Any]
     sums: Any
     mailboxes: list[Any]
-    boards: list[Any]
+    boards: dict[int, Any]
 
 
 class _Scratch(NamedTuple):
     stages: list[StageScratch]
     kept: Any
     ring: Any
-    boards: list[StageScratch]
+    boards: dict[int, StageScratch]
 
 
 def run(config: Persistent, loop: Loop) -> LoopResults:
     loop = with_sums_ahead(loop)
-    cuts = stages_and_levels(loop, config.row_layout)
+    waves = waves_of(loop, across_warps(loop, config.row_layout))
+    levels = {i: Level.of(loop, wave.reductions, config.row_layout) for i, wave in enumerate(waves) if wave.reductions}
     backward = loop.is_backward
     layout = Layout.of(loop.reads[0].array, loop.descending)
     group_count = layout.sets * ceil_div(layout.rows, config.rows)
 
-    weights, mailboxes, stage_scratch, boards, board_scratch = [], [], [], [], []
+    weights, mailboxes, stage_scratch, boards, board_scratch = [], [], [], {}, {}
     if isinstance(config, Exchanging):
         weights = [config.pack(stage.weights, stage.matmul, backward) for stage in loop.stages]
         mailboxes = [config.mailbox(stage.matmul, backward, group_count) for stage in loop.stages]
         stage_scratch = config.stage_scratch([stage.matmul for stage in loop.stages], backward)
-        board_words = [cut.board_words for cut in cuts if isinstance(cut, Level)]
-        boards = [config.board_mailbox(words, group_count) for words in board_words]
-        board_scratch = list(map(config.board_scratch, board_words))
+        boards = {i: config.board_mailbox(level.board_words, group_count) for i, level in levels.items()}
+        board_scratch = {i: config.board_scratch(level.board_words) for i, level in levels.items()}
     schedule = None
     if config.skips and loop.valid is not None:
         schedule = Schedule.of(loop.valid, layout, config.rows)
@@ -79,7 +80,7 @@ def run(config: Persistent, loop: Loop) -> LoopResults:
     grid = config.grid(group_count)
 
     updated, outputs = launch(
-        functools.partial(_kernel, config, loop, cuts, layout),
+        functools.partial(_kernel, config, loop, waves, levels, layout),
         _Inputs(LoopInputs.of(loop), weights, schedule),
         _Updated(overwritten, groups.counters(group_count) if config.meets_by_ticket else None),
         _Outputs(new, loop_arrays.carry_shapes(loop), _sums_shape(loop), mailboxes, boards),
@@ -112,7 +113,8 @@ def _sums_shape(loop: Loop) -> ShapeDtypeStruct | None:
 def _kernel(
     config: Persistent,
     loop: Loop,
-    cuts: list[Stage | Level],
+    waves: list[Wave],
+    levels: dict[int, Level],
     layout: Layout,
     thread: threads.Thread,
     inputs: _Inputs,
@@ -130,18 +132,16 @@ def _kernel(
         time = TimeLoop(config, loop, layout, tables, round, scratch.ring, inputs.schedule)
         kept = UnitConstants(scratch.kept, time.position, config.vector)
 
-        def of_stage(config: Exchanging, number: int, index: int) -> Exchange:
+        def of_stage(config: Exchanging, index: int, is_last: bool) -> Exchange:
             stage = loop.stages[index]
             resident = config.resident_by_stage([stage.matmul for stage in loop.stages], loop.is_backward)
             context = StageContext(
                 config=config,
                 matmul=stage.matmul,
                 backward=loop.is_backward,
-                number=number,
-                exchanges=len(cuts),
+                is_last=is_last,
                 resident=resident[index],
                 position=time.position,
-                round=round,
                 weights=inputs.weights[index].values,
                 largest=tables.table(inputs.weights[index].largest, loop.product_width(stage)),
                 scratch=scratch.stages[index],
@@ -150,33 +150,31 @@ def _kernel(
             )
             return config.exchange(context)
 
-        def of_level(config: Exchanging, number: int, index: int, level: Level) -> LevelExchange:
+        def of_level(config: Exchanging, number: int, is_last: bool) -> LevelExchange:
             context = BoardContext(
-                words=level.board_words,
-                backward=loop.is_backward,
-                number=number,
-                exchanges=len(cuts),
+                words=levels[number].board_words,
+                is_last=is_last,
                 thread=time.position.thread,
                 row=time.position.row,
-                round=round,
-                scratch=scratch.boards[index],
-                mailbox=outputs.boards[index],
+                scratch=scratch.boards[number],
+                mailbox=outputs.boards[number],
             )
-            return LevelExchange(level, config.board(context), time.position.units.column)
+            return LevelExchange(levels[number], config.board(context), time.position.units.column)
 
-        exchanges: list[Exchange | LevelExchange] = []
-        stage_indices = itertools.count()
-        level_indices = itertools.count()
-        for number, cut in enumerate(cuts):
+        def of_wave(number: int, wave: Wave) -> WaveExchange:
             assert isinstance(config, Exchanging)
-            if isinstance(cut, Level):
-                exchanges.append(of_level(config, number, next(level_indices), cut))
-            else:
-                exchanges.append(of_stage(config, number, next(stage_indices)))
-        ThreadSteps(config, loop, cuts, tables, time, exchanges, kept).run(sums)
+            is_last = number == len(waves) - 1
+            last_stage = wave.stages[-1] if is_last and not wave.reductions else None
+            members: list[Exchange | LevelExchange] = [of_stage(config, i, i == last_stage) for i in wave.stages]
+            if wave.reductions:
+                members.append(of_level(config, number, is_last))
+            return config.wave(members, WaveContext(number, len(waves), loop.is_backward, round))
+
+        exchanges = list(itertools.starmap(of_wave, enumerate(waves)))
+        ThreadSteps(config, loop, waves, tables, time, exchanges, kept).run(sums)
 
     if config.meets_by_ticket:
-        group = groups.Group(config.blocks, len(cuts), layout.steps, steps_of)
+        group = groups.Group(config.blocks, len(waves), layout.steps, steps_of)
         groups.run(run_round, thread, group, updated.counters, scratch.stages[0].sums)
     else:
         thread = config.in_group(thread)

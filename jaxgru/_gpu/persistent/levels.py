@@ -1,7 +1,4 @@
-"""The reductions that span several warps, each of which takes an exchange of its own between the stages.
-
-Reductions that do not wait for each other form a *level*, and share one exchange.
-"""
+"""The reductions that span several warps. Those of one wave form a *level*, and share one exchange."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -9,88 +6,62 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxgru._cell.loop import Loop, Stage
+from jaxgru._cell.loop import Loop
 from jaxgru._cell.problem import Arrays
 from jaxgru._gpu.lib.reducing import Reduction, RowLayout
 from jaxgru._gpu.lib.threads import Thread
 from jaxgru._gpu.persistent.config import StageScratch
-from jaxgru._gpu.persistent.groups import Round
 from jaxgru._pointwise.program import Node, Nodes
 from jaxgru._pointwise.reductions import REDUCTIONS
 
 
 class Level(NamedTuple):
-    """Some reductions, the nodes of each one's tiles, and those of their results."""
+    """Some reductions, and the nodes of each one's tiles."""
 
     reductions: tuple[Reduction, ...]
     tiles: tuple[Nodes, ...]
-    product: Nodes
 
-    @property
-    def operand(self) -> Nodes:
-        return tuple(itertools.chain(*self.tiles))
+    @classmethod
+    def of(cls, loop: Loop, nodes: Nodes, layout: RowLayout) -> "Level":
+        ops = [loop.graph[node] for node in nodes]
+        return cls(tuple(Reduction(op.name, op.param, layout) for op in ops), tuple(op.args for op in ops))
 
     @property
     def board_words(self) -> int:
         return sum(reduction.board_words for reduction in self.reductions)
 
 
-def stages_and_levels(loop: Loop, layout: RowLayout) -> list[Stage | Level]:
-    """A step's exchanges in order. A level comes when one of its results is needed, and takes all that is ready."""
-    graph = loop.graph
-    every = {
-        n: Reduction(graph[n].name, graph[n].param, layout) for n in loop.needed_nodes() if graph[n].name in REDUCTIONS
-    }
-    pending = [node for node, reduction in every.items() if reduction.needs_a_board]
-    unknown = {*pending, *(node for stage in loop.stages for node in stage.product)}
-    exchanges: list[Stage | Level] = []
-
-    def add_levels_for(nodes: list[Node]) -> None:
-        while not set(pending).isdisjoint(graph.ancestors(nodes)):
-            ready = [node for node in pending if unknown.isdisjoint(graph.ancestors(graph[node].args))]
-            assert ready, "an operand depends only on the products of earlier stages"
-            exchanges.append(Level(tuple(every[n] for n in ready), tuple(graph[n].args for n in ready), tuple(ready)))
-            unknown.difference_update(ready)
-            pending[:] = [node for node in pending if node in unknown]
-
-    for stage in loop.stages:
-        add_levels_for(list(stage.operand))
-        exchanges.append(stage)
-        unknown.difference_update(stage.product)
-    add_levels_for(list(pending))
-    return exchanges
+def across_warps(loop: Loop, layout: RowLayout) -> list[Node]:
+    """The loop's reductions that span several warps."""
+    ops = {node: loop.graph[node] for node in loop.needed_nodes() if loop.graph[node].name in REDUCTIONS}
+    return [node for node, op in ops.items() if Reduction(op.name, op.param, layout).needs_a_board]
 
 
 class BoardContext(NamedTuple):
     """All that a thread knows of one level's board, which has so many `words` for each of the group's rows.
 
     Attributes:
-        number: The level's position among the step's `exchanges`.
+        is_last: Whether no exchange of the step comes after this one.
     """
 
     words: int
-    backward: bool
-    number: int
-    exchanges: int
+    is_last: bool
     thread: Thread
     row: Array
-    round: Round
     scratch: StageScratch
     mailbox: Any
 
 
 class Board(ABC):
-    """Memory that all the blocks of a group write to and read from. Its steps are those of an `Exchange`."""
+    """Memory that all the blocks of a group write to and read from."""
 
     @abstractmethod
     def write(self, step: Array, place: Array, value: Array, lane: Array, lanes: int) -> None:
         """Writes a word in the thread's row. So many `lanes` hold the same word, and this thread is one of them."""
 
     @abstractmethod
-    def start(self, step: Array) -> None: ...
-
-    @abstractmethod
-    def finish(self, step: Array) -> None: ...
+    def finish(self, step: Array) -> None:
+        """Waits for the other blocks' words, unless the wave's meeting does that."""
 
     @abstractmethod
     def read(self, step: Array, place: Array) -> Array: ...
@@ -107,7 +78,6 @@ class LevelExchange:
         self._board = board
         self._column = column
         self._offsets = list(itertools.accumulate((each.board_words for each in level.reductions), initial=0))
-        self.start = board.start
         self.finish = board.finish
         self.close = board.close
 
@@ -117,6 +87,9 @@ class LevelExchange:
             partial = reduction.of_piece([next(tiles) for _ in nodes], self._column)
             for place, value in reduction.board_entries(partial, self._column):
                 self._board.write(step, place + offset, value, reduction.lane(self._column), reduction.lanes)
+
+    def start(self, step: Array) -> None:
+        pass
 
     def collect(self, step: Array) -> Arrays:
         def result(reduction: Reduction, offset: int) -> Array:

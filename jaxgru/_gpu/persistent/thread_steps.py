@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxgru._cell.loop import Loop, Stage
+from jaxgru._cell.loop import Loop
 from jaxgru._cell.problem import Arrays
 from jaxgru._gpu.lib import loop_arrays, threads
 from jaxgru._gpu.lib.loop_arrays import LoopTables
@@ -15,9 +15,9 @@ from jaxgru._gpu.lib.memory import Table
 from jaxgru._gpu.lib.phases import Phase, phases_of
 from jaxgru._gpu.lib.pointwise import Loaders, Pointwise, Values
 from jaxgru._gpu.lib.reducing import Reducer
+from jaxgru._gpu.lib.waves import Wave
 from jaxgru._gpu.persistent.config import Persistent
-from jaxgru._gpu.persistent.exchange import Exchange, UnitConstants
-from jaxgru._gpu.persistent.levels import Level, LevelExchange
+from jaxgru._gpu.persistent.exchange import UnitConstants, WaveExchange
 from jaxgru._gpu.persistent.time_loop import TimeLoop
 
 
@@ -45,20 +45,20 @@ class ThreadSteps:
         self,
         config: Persistent,
         loop: Loop,
-        cuts: list[Stage | Level],
+        waves: list[Wave],
         tables: LoopTables,
         time: TimeLoop,
-        exchanges: list[Exchange | LevelExchange],
+        exchanges: list[WaveExchange],
         kept: UnitConstants,
     ) -> None:
         self.loop = loop
-        self.cuts = cuts
+        self.waves = waves
         self.tables = tables
         self.time = time
         self.exchanges = exchanges
         self.pointwise = Pointwise(loop, config.vector, Reducer(config.row_layout, time.position.units.column))
         self.looks_ahead = config.looks_ahead(loop.is_backward)
-        self.phases = phases_of(loop, cuts, self.looks_ahead)
+        self.phases = phases_of(loop, waves, self.looks_ahead)
         self.last_phase = self.phases.in_order[-1]
         self.late_writes = self.last_phase.writes if config.writes_late else ()
 
@@ -110,7 +110,7 @@ class ThreadSteps:
         """Phase `index`, from its inputs and the product before it."""
         if index > 0:
             product = self.exchanges[index - 1].collect(step)
-            known = known | dict(zip(self.cuts[index - 1].product, product, strict=True))
+            known = known | dict(zip(self.waves[index - 1].product, product, strict=True))
         elif not self.looks_ahead:
             self.time.await_next()
         return self.pointwise.evaluate(nodes, known, self._loaders(step))
@@ -122,15 +122,18 @@ class ThreadSteps:
 
         def work() -> Values:
             values = self._evaluate(step, index, [*phase.ends_with, *results], known)
-            cut = self.cuts[index]
-            if isinstance(cut, Level):
-                operand = tuple(values[node] for node in cut.operand)
-            else:
-                operand = self.pointwise.operand(cut, values, self.time.position.units)
-            self.exchanges[index].submit(step, operand)
+            self.exchanges[index].submit(step, self._operands(self.waves[index], values))
             return {node: values[node] for node in results}
 
         return self.time.owning(work, dict.fromkeys(results, self.pointwise.zero))
+
+    def _operands(self, wave: Wave, values: Values) -> list[Arrays]:
+        """That of each of the wave's stages, and then that of its level, if it has one."""
+        units = self.time.position.units
+        operands = [self.pointwise.operand(self.loop.stages[index], values, units) for index in wave.stages]
+        if wave.reductions:
+            operands.append(tuple(values[tile] for node in wave.reductions for tile in self.loop.graph[node].args))
+        return operands
 
     def _meanwhile(self, step: Array, index: int, known: Values, carried: _Carried) -> _Carried:
         """The work that the owners do while an operand travels: writing, fetching and looking ahead."""

@@ -9,7 +9,7 @@ step `t + 2` has seen step `t + 1` from all, so all have read `t`.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -24,9 +24,17 @@ from jaxgru._gpu.lib.memory import divide, round_up
 from jaxgru._gpu.lib.threads import Thread
 from jaxgru._gpu.persistent import groups
 from jaxgru._gpu.persistent.config import Grid, StageScratch
-from jaxgru._gpu.persistent.exchange import Exchange, Exchanging, StageContext
-from jaxgru._gpu.persistent.levels import Board, BoardContext
-from jaxgru._gpu.persistent.weights import Packed, Split, by_block, in_register_order, outputs_by_block
+from jaxgru._gpu.persistent.exchange import Exchange, Exchanging, StageContext, WaveContext, WaveExchange
+from jaxgru._gpu.persistent.levels import Board, BoardContext, LevelExchange
+from jaxgru._gpu.persistent.weights import (
+    Packed,
+    Split,
+    by_block,
+    in_register_order,
+    is_enough,
+    k_width,
+    outputs_by_block,
+)
 
 T = TypeVar("T")
 _REGISTERS_AHEAD = 18  # So many registers of the operand are on their way while the warp multiplies.
@@ -80,7 +88,7 @@ class ThroughGlobalMemory(Exchanging):
         # Blocks that the outputs do not need are left out, if each warp's counter can still have equally many blocks.
         most_runs = self.blocks // k_warps
         divisors = (n for n in range(1, most_runs + 1) if most_runs % n == 0)
-        runs = next(n for n in divisors if _is_enough(n * k_warps * self.units, matmul, backward))
+        runs = next(n for n in divisors if is_enough(n * k_warps * self.units, matmul, backward))
         chunk_k = min(self.units, 32)
         return Split(output_warps, k_warps, runs, run_k // chunk_k, chunk_k, outputs // 16 // output_warps, self.pieces)
 
@@ -118,26 +126,16 @@ class ThroughGlobalMemory(Exchanging):
         return _AllGather(context)
 
     def board(self, context: BoardContext) -> Board:
-        return _BoardInGlobalMemory(self, context)
+        return _BoardInGlobalMemory(context)
+
+    def wave(self, members: Sequence[Exchange | LevelExchange], context: WaveContext) -> WaveExchange:
+        return _Meeting(self, members, context)
 
     def board_microseconds(self) -> float:
         return 1.2
 
     def board_mailbox(self, words: int, groups: int) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((2 * groups, self.rows * words), jnp.float32)
-
-
-def _k_width(matmul: Matmul, backward: bool) -> int:
-    return matmul.gate_width if backward else matmul.operand_width
-
-
-def _is_enough(k_units: int, matmul: Matmul, backward: bool) -> bool:
-    """Whether a block can do with so many of the operand's units.
-
-    With block-diagonal weights that keep the width, it needs only a *window* of whole groups around its own units.
-    """
-    is_a_window = matmul.operand_width == matmul.gate_width and k_units % matmul.weight_rows == 0
-    return k_units >= _k_width(matmul, backward) or is_a_window
 
 
 def _in_mailbox(
@@ -148,38 +146,53 @@ def _in_mailbox(
     return ptx.Span(ref, row, column, 0, extent, n * ref.dtype.itemsize)
 
 
-class _Counters(NamedTuple):
-    """A group's counters, as one exchange uses them. Every exchange adds `blocks_for_each` to each of them."""
+class _Meeting(WaveExchange):
+    """A wave, with one signal from each block. The group has `count` counters, and each hears equally many blocks.
 
-    context: StageContext | BoardContext
-    thread: Thread
-    warps: int
-    blocks_for_each: int
+    For a stage that is alone, a counter hears the blocks that one part of K comes from, and a warp waits only for its
+    own part. Otherwise the warps wait for all the counters between them, and then meet.
+    """
+
+    def __init__(
+        self, config: ThroughGlobalMemory, members: Sequence[Exchange | LevelExchange], context: WaveContext
+    ) -> None:
+        super().__init__(members)
+        self._context = context
+        self._thread = context.round.thread
+        self._warps = config.warps
+        self._count = config.k_warps(context.backward)
+        self._blocks_for_each = config.blocks // self._count
+        self._alone = members[0] if len(members) == 1 and isinstance(members[0], Exchange) else None
 
     def _counter(self, index: Array, when: Array | bool) -> ptx.Span:
-        return groups.word(self.context.round.counters, self.thread.cluster, 1 + index, when)
+        return groups.word(self._context.round.counters, self._thread.cluster, 1 + index, when)
 
-    def signal(self, index: Array) -> None:
+    def start(self, step: Array) -> None:
         """Releases all that the block has written."""
-        leader = (self.thread.warp == self.warps - 1) & (self.thread.lane == 0)
+        thread = self._thread
+        in_a_row = 1 if self._alone is None else self._alone.split.runs
+        index, _ = divide(thread.block, in_a_row)
+        if in_a_row < self._blocks_for_each:  # A block that nobody reads is waited for all the same.
+            _, index = divide(index, self._count)
+        leader = (thread.warp == self._warps - 1) & (thread.lane == 0)
         ptx.sync_block()
         ptx.signal(self._counter(index, leader))
 
-    def wait(self, step: Array, index: Array) -> None:
-        context = self.context
-        exchanges_so_far = step * context.exchanges + (context.number + 1)
+    def finish(self, step: Array) -> None:
+        context = self._context
         assert context.round.together is not None
-        signals = jnp.where(context.round.together, exchanges_so_far * self.blocks_for_each, 0)
+        waves_so_far = step * context.waves + (context.number + 1)
+        signals = jnp.where(context.round.together, waves_so_far * self._blocks_for_each, 0)
+        index = divide(self._thread.warp, self._count)[1] if self._alone is None else self._alone.k_warp
         ptx.await_signals(self._counter(index, True), signals)
+        if self._alone is None:
+            ptx.sync_block()
+        super().finish(step)
 
 
 class _BoardInGlobalMemory(Board):
-    """A row needs every block's words. So the warps wait for all the counters between them, and then meet."""
-
-    def __init__(self, config: ThroughGlobalMemory, context: BoardContext) -> None:
+    def __init__(self, context: BoardContext) -> None:
         self._context = context
-        self._count = config.k_warps(context.backward)
-        self._counters = _Counters(context, context.thread, config.warps, config.blocks // self._count)
 
     def _word(self, step: Array, place: Array, when: Array | bool = True) -> ptx.Span:
         context = self._context
@@ -188,12 +201,8 @@ class _BoardInGlobalMemory(Board):
     def write(self, step: Array, place: Array, value: Array, lane: Array, lanes: int) -> None:
         ptx.store_global(self._word(step, place, lane == 0), value)
 
-    def start(self, step: Array) -> None:
-        self._counters.signal(divide(self._context.thread.block, self._count)[1])
-
     def finish(self, step: Array) -> None:
-        self._counters.wait(step, divide(self._context.thread.warp, self._count)[1])
-        ptx.sync_block()
+        pass
 
     def read(self, step: Array, place: Array) -> Array:
         return ptx.load_global(self._word(step, place), 1)
@@ -212,7 +221,10 @@ class _AllGather(Exchange):
         self.piece_size = self.config.rows * self.split.chunk_k
         self.chunk_size = self.split.pieces * self.piece_size
         self.scales_in_block = 8 * self.config.n_tiles
-        self.counters = _Counters(context, self.thread, self.config.warps, self.config.blocks // self.split.k_warps)
+        # A block that owns none of a narrow product's units would only add to the traffic by reading the operand.
+        product_width = context.matmul.operand_width if context.backward else context.matmul.gate_width
+        is_narrow = 2 * product_width <= self.config.width
+        self.reads = self.thread.block * self.config.units < product_width if is_narrow else True
 
     def _span(self, ref: jax.Ref, step: Array, column: Array, n: int, when: Array | bool = True) -> ptx.Span:
         return _in_mailbox(ref, self.thread, step, column, n, when)
@@ -233,10 +245,7 @@ class _AllGather(Exchange):
         ptx.store_global(self._span(self.mailbox.scales, step, scale_column, 1, unit == 0), inverse)
 
     def start(self, step: Array) -> None:
-        readers, _ = divide(self.thread.block, self.split.runs)
-        if self.split.runs < self.counters.blocks_for_each:  # A block that nobody reads is waited for all the same.
-            _, readers = divide(readers, self.split.k_warps)
-        self.counters.signal(readers)
+        pass
 
     def finish(self, step: Array) -> None:
         config = self.config
@@ -245,11 +254,11 @@ class _AllGather(Exchange):
         n = split.chunk_k // 4  # A lane's values in each row of a chunk.
         first_block = self.k_warp * split.runs
         gathered = split.k_warps * split.runs
-        if gathered * config.units < _k_width(context.matmul, context.backward):  # They are the block's window.
+        if gathered * config.units < k_width(context.matmul, context.backward):  # They are the block's window.
             first_block += divide(self.thread.block, gathered)[0] * gathered
         column = first_block * split.chunks * self.chunk_size + self.g * split.chunk_k + n * self.t
-        operand = self._span(self.mailbox.operand, step, column, n)
-        scales = self._span(self.mailbox.scales, step, first_block * self.scales_in_block + 2 * self.t, 2)
+        operand = self._span(self.mailbox.operand, step, column, n, self.reads)
+        scales = self._span(self.mailbox.scales, step, first_block * self.scales_in_block + 2 * self.t, 2, self.reads)
 
         def load(index: int) -> tuple[list[list[Array]], list[Array]]:
             """A chunk and, with the last of a run, its scales."""
@@ -266,7 +275,6 @@ class _AllGather(Exchange):
                 ptx.load_global(scales._replace(offset=run * self.scales_in_block + row), 2) for row in rows
             ]
 
-        self.counters.wait(step, self.k_warp)
         registers_for_chunk = config.n_tiles * (split.pieces * n // 2 + 2 / split.chunks)
         pinned = not context.backward or config.vector == 2  # Wider vectors leave no registers to spare backward.
         loaded = _ahead(load, split.runs * split.chunks, int(_REGISTERS_AHEAD // registers_for_chunk), pinned)

@@ -72,18 +72,31 @@ def in_register_order(w: Array, split: Split, warps_share_runs: bool) -> Array:
     return w.reshape(-1, split.fragments * FRAGMENT)
 
 
+def k_width(matmul: Matmul, backward: bool) -> int:
+    """The width of each tile that a pass multiplies by these weights."""
+    return matmul.gate_width if backward else matmul.operand_width
+
+
+def is_enough(k_units: int, matmul: Matmul, backward: bool) -> bool:
+    """Whether a block can do with so many of the operand's units.
+
+    With block-diagonal weights that keep the width, it needs only a *window* of whole groups around its own units.
+    """
+    is_a_window = matmul.operand_width == matmul.gate_width and k_units % matmul.weight_rows == 0
+    return k_units >= k_width(matmul, backward) or is_a_window
+
+
 def with_zeros(w: Array, matmul: Matmul, backward: bool, k_units: int) -> tuple[Array, Matmul]:
     """Block-diagonal weights as dense ones, for blocks that gather `k_units` of each of the operand's tiles.
 
     If that is not all of a tile, each output keeps only the rows for the aligned window that holds its own group.
     """
     groups = matmul.groups
-    k_width = matmul.gate_width if backward else matmul.operand_width
-    in_window = min(groups, k_units * groups // k_width)
+    in_window = min(groups, k_units * groups // k_width(matmul, backward))
     is_own = np.arange(in_window)[:, None] == np.arange(groups) % in_window
     w = w.reshape(-1, 1, matmul.weight_rows, matmul.gates, groups, matmul.gate_width // groups)
     w = jnp.where(is_own[None, :, None, None, :, None], w, 0)  # (set, group in the window, row, gate, group, column)
-    window = in_window * k_width // groups
+    window = in_window * k_width(matmul, backward) // groups
     if backward:
         return w.swapaxes(1, 4), matmul._replace(gate_width=window, groups=1)
     return w, matmul._replace(operand_width=window, groups=1)

@@ -1,7 +1,7 @@
-"""The per-step driver, for weights that cannot stay on the chip: each stage is XLA's matmul, then one kernel.
+"""The per-step driver, for weights that cannot stay on the chip: each wave is XLA's matmuls, then one kernel.
 
-That kernel does the phase after the matmul, and after the last matmul also the first phase of the next step. A block
-takes one row. It updates the sequences in place, and leaves the next matmul's operand in scaled float16 (see
+That kernel does the phase after the matmuls, and after the last wave also the first phase of the next step. A block
+takes one row. It updates the sequences in place, and leaves the next wave's operands in scaled float16 (see
 `scaling`), or in the call's dtype if the call is exact, or is in bfloat16 on a card that multiplies in that. The arrays
 are those of `layout`.
 """
@@ -28,6 +28,7 @@ from jaxgru._gpu.lib.memory import Place, Shared, Table, ceil_div, divide, launc
 from jaxgru._gpu.lib.phases import Phase, phases_of
 from jaxgru._gpu.lib.pointwise import Pointwise, Values
 from jaxgru._gpu.lib.reducing import Partial, Reducer, Reduction, RowLayout
+from jaxgru._gpu.lib.waves import Wave, waves_of
 from jaxgru._gpu.steps.stage_matmul import VECTOR, BlockMatmul, StageMatmul, by_one_thread
 from jaxgru._xla import scan_driver
 
@@ -60,21 +61,21 @@ class _Updated(NamedTuple):
 
     Attributes:
         step: For each row, the step of the pass that is under way.
-        row_largest: For each row, the magnitude by which the latest operand was scaled, if it was.
+        row_largest: For each of the latest wave's operands, the magnitude by which each row was scaled, if it was.
         live: For each row, the tiles that the latest phase has left for later ones.
     """
 
     step: Any
-    row_largest: Any
+    row_largest: list[Any]
     live: Any
     written: list[Any]
     last_carries: list[Any]
 
 
 class _Scratch(NamedTuple):
-    """Shared memory in which the warps meet: to scale the operand, and for any reductions."""
+    """Shared memory in which the warps meet: to scale each operand, and for any reductions."""
 
-    largest: Any
+    largest: list[Any]
     boards: Any
 
 
@@ -111,42 +112,46 @@ def run(config: PerStep, loop: Loop) -> LoopResults:
         (BlockMatmul if stage.matmul.groups > 1 else StageMatmul)(loop, stage, layout.rows, config.exact)
         for stage in loop.stages
     ]
-    phases = phases_of(loop, loop.stages, looks_ahead=False).in_order
+    waves = waves_of(loop)
+    phases = phases_of(loop, waves, looks_ahead=False).in_order
+    by_wave = [[matmuls[index] for index in wave.stages] for wave in waves]
     inputs = LoopInputs.of(loop)
     warps = _warps(loop)
 
-    def after_stage(index: int) -> Callable[[Array, _Updated], tuple[Array, _Updated]]:
-        """The launch that takes this stage's product to the next stage's operand."""
+    def after_wave(index: int) -> Callable[[list[Array], _Updated], tuple[list[Array], _Updated]]:
+        """The launch that takes this wave's products to the next wave's operands."""
+        following = by_wave[(index + 1) % len(waves)]
 
         @jax.jit  # There is one trace and one kernel for all the unrolled steps.
-        def launch_once(product: Array, updated: _Updated) -> tuple[Array, _Updated]:
-            updated, operand = launch(
-                functools.partial(_kernel, loop, layout, phases, matmuls, index),
-                (product, matmuls[index].largest, inputs),
+        def launch_once(products: list[Array], updated: _Updated) -> tuple[list[Array], _Updated]:
+            updated, operands = launch(
+                functools.partial(_kernel, loop, layout, phases, waves, matmuls, index),
+                (products, [matmul.largest for matmul in by_wave[index]], inputs),
                 updated,
-                matmuls[(index + 1) % len(matmuls)].operand_shape,
-                _Scratch(ShapeDtypeStruct((warps,), jnp.float32), _boards_shape(loop)),
+                [matmul.operand_shape for matmul in following],
+                _Scratch([ShapeDtypeStruct((warps,), jnp.float32)] * len(following), _boards_shape(loop)),
                 name=f"jaxgru_{loop.cell.name.lower()}_per_step_{'backward' if loop.is_backward else 'forward'}",
                 clusters=layout.sets * layout.rows,
                 blocks=1,
                 warps=warps,
                 exact=config.exact,
             )
-            return operand, updated
+            return operands, updated
 
         return launch_once
 
-    launches = [after_stage(index) for index in range(len(matmuls))]
+    launches = [after_wave(index) for index in range(len(waves))]
 
-    def one_step(_: Array, state: tuple[Array, _Updated]) -> tuple[Array, _Updated]:
-        operand, updated = state
-        for matmul, launch_once in zip(matmuls, launches, strict=True):
-            operand, updated = launch_once(matmul(operand), updated)
-        return operand, updated
+    def one_step(_: Array, state: tuple[list[Array], _Updated]) -> tuple[list[Array], _Updated]:
+        operands, updated = state
+        for of_wave, launch_once in zip(by_wave, launches, strict=True):
+            products = [matmul(operand) for matmul, operand in zip(of_wave, operands, strict=True)]
+            operands, updated = launch_once(products, updated)
+        return operands, updated
 
     # The first phase of the first step is the end of a step -1, whose own results are not used.
-    no_product = _empty(jax.eval_shape(matmuls[-1], matmuls[-1].operand_shape))
-    start = launches[-1](no_product, _before_the_first_step(loop, layout, phases, matmuls[0].is_scaled))
+    no_products = [_empty(jax.eval_shape(matmul, matmul.operand_shape)) for matmul in by_wave[-1]]
+    start = launches[-1](no_products, _before_the_first_step(loop, layout, phases, waves, matmuls[0].is_scaled))
     unroll = ceil_div(_UNROLLED_STAGES, len(matmuls))
     _, updated = lax.fori_loop(0, layout.steps, one_step, start, unroll=unroll)
 
@@ -167,13 +172,17 @@ def _live_width(loop: Loop) -> int:
     return round_up(loop.cell.widest, VECTOR)
 
 
-def _before_the_first_step(loop: Loop, layout: Layout, phases: list[Phase], is_scaled: bool) -> _Updated:
+def _before_the_first_step(
+    loop: Loop, layout: Layout, phases: list[Phase], waves: list[Wave], is_scaled: bool
+) -> _Updated:
     rows = layout.sets, layout.rows
     most_live = max(len(phase.live) for phase in phases)
+    most_operands = max(len(wave.stages) for wave in waves)
+    one_number = ShapeDtypeStruct((*rows, 1), jnp.float32)
     each_write = zip(loop_arrays.overwritten_arrays(loop), loop_arrays.written_shapes(loop), strict=True)
     return _Updated(
         step=jnp.full((*rows, 1), -1, jnp.int32),
-        row_largest=_empty(ShapeDtypeStruct((*rows, 1), jnp.float32)) if is_scaled else None,
+        row_largest=[_empty(one_number) if is_scaled else None for _ in range(most_operands)],
         live=_empty(ShapeDtypeStruct((*rows, most_live * _live_width(loop)), jnp.float32)) if most_live else None,
         written=[_empty(shape) if array is None else array for array, shape in each_write],
         last_carries=list(map(_empty, loop_arrays.carry_shapes(loop))),
@@ -184,16 +193,17 @@ def _kernel(
     loop: Loop,
     layout: Layout,
     phases: list[Phase],
+    waves: list[Wave],
     matmuls: list[StageMatmul],
     index: int,
     thread: threads.Thread,
-    refs: tuple[jax.Ref, jax.Ref | None, LoopInputs],
+    refs: tuple[list[jax.Ref], list[Any], LoopInputs],
     updated: _Updated,
-    operand_ref: jax.Ref,
+    operand_refs: list[jax.Ref],
     scratch: _Scratch,
 ) -> None:
-    """The work after stage `index`. It loads all that it needs before it stores anything."""
-    product_ref, largest_ref, inputs = refs
+    """The work after wave `index`. It loads all that it needs before it stores anything."""
+    product_refs, largest_refs, inputs = refs
     tables = LoopTables(loop, VECTOR, inputs, updated.written, updated.last_carries)
     column = (thread.warp * 32 + thread.lane) * VECTOR
     pointwise = Pointwise(loop, VECTOR, _reducer(loop, column, scratch.boards))
@@ -217,15 +227,17 @@ def _kernel(
 
     before = phases[index]
     phase = phases[index + 1]
-    largest = None if largest_ref is None else tables.table(largest_ref, matmuls[index].product_width)
-    product = matmuls[index].read(product_ref, updated.row_largest, largest, row, units)
-    known = dict(zip(loop.stages[index].product, product, strict=True))
+    known: Values = {}
+    for i, stage in enumerate(waves[index].stages):
+        largest = None if largest_refs[i] is None else tables.table(largest_refs[i], matmuls[stage].product_width)
+        product = matmuls[stage].read(product_refs[i], updated.row_largest[i], largest, row, units)
+        known.update(zip(loop.stages[stage].product, product, strict=True))
     if before.live:
         known.update(zip(before.live, live_table(before).load(row), strict=True))
     place = at(step)
     values = evaluate(phase, known, place)
 
-    ends_the_step = index == len(matmuls) - 1
+    ends_the_step = index == len(waves) - 1
     if ends_the_step:
         known = {}
         for carry, first in zip(loop.carries, tables.first_carries, strict=True):
@@ -246,8 +258,8 @@ def _kernel(
 
     if phase.live:
         live_table(phase).store(row, [values[node] for node in phase.live])
-    following = (index + 1) % len(matmuls)
-    operand = pointwise.operand(loop.stages[following], values, units)
-    matmuls[following].write(operand_ref, updated.row_largest, operand, row, thread, scratch.largest)
+    for i, stage in enumerate(waves[(index + 1) % len(waves)].stages):
+        operand = pointwise.operand(loop.stages[stage], values, units)
+        matmuls[stage].write(operand_refs[i], updated.row_largest[i], operand, row, thread, scratch.largest[i])
     if ends_the_step:
         Table(updated.step, 1, 1).store(by_one_thread(row), [step + 1])  # Every warp has read it by now.
