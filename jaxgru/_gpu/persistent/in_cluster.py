@@ -64,7 +64,7 @@ class InCluster(OneCluster):
     def contributors(self, matmul: Matmul) -> int:
         """Backward, how many blocks send partial sums to a block that owns some of the operand."""
         reach = self.reach(matmul, backward=True)
-        return reach if self.is_a_window(reach, matmul) else self.blocks
+        return reach if self.is_a_window(reach, matmul) else ceil_div(matmul.gate_width, self.units)
 
     def split(self, matmul: Matmul, backward: bool) -> Split:
         reach = self.reach(matmul, backward)
@@ -156,8 +156,15 @@ class _Gather(_ByRows):
 class _Scatter(_ByRows):
     """`dgates @ w.T`: from the gradients of a row's gates to that of its operand.
 
-    If the sums reach only some blocks, every block also sends a *token* to all, so that none gets two steps ahead.
+    Unless all blocks send sums to all, every block also sends a *token* to all, so that none gets two steps ahead.
     """
+
+    def __init__(self, context: StageContext) -> None:
+        super().__init__(context)
+        self.contributors = self.config.contributors(context.matmul)
+        self.has_tokens = min(self.reach, self.contributors) < self.config.blocks
+        all_contribute = self.is_a_window or self.contributors == self.config.blocks
+        self.contributes = None if all_contribute else self.thread.block < self.contributors
 
     def submit(self, step: Array, operand: Arrays) -> None:
         slot = step & 1
@@ -169,9 +176,14 @@ class _Scatter(_ByRows):
         self.memory.scales.moved(slot, 0, self.position.row).store(inverse, self.thread.lane == 0)
 
     def start(self, step: Array) -> None:
+        ptx.sync_block()
+        if self.has_tokens:
+            self._send_tokens(step & 1)
+        threads.when(self.contributes, partial(self._send_sums, step & 1))
+
+    def _send_sums(self, slot: Array) -> None:
         config = self.config
         m_tiles = self.split.m_tiles
-        slot = step & 1
         together = math.gcd(m_tiles, config.units // 16)  # So many m tiles in a row go to the same block.
         targets: list[tuple[Shared, Array]] = []
         part = self.thread.block - self.first_block
@@ -179,9 +191,6 @@ class _Scatter(_ByRows):
             owner, column = divide((self.output_warp * m_tiles + m_tile) * 16, config.units)
             sums = self.memory.sums.moved(slot, part, 2 * self.t, column + 2 * self.g)
             targets.append((sums, owner + self.first_block))
-        ptx.sync_block()
-        if self.reach < config.blocks:
-            self._send_tokens(slot)
         totals = list(self._multiply_slot(slot, 0))
 
         def put_sums(parity: int) -> None:
@@ -208,10 +217,10 @@ class _Scatter(_ByRows):
 
     def finish(self, step: Array) -> None:
         config = self.config
-        sums = config.contributors(self.context.matmul) * config.rows * config.units
-        tokens = config.blocks if self.reach < config.blocks else 0
+        sums = self.contributors * config.rows * config.units
+        tokens = config.blocks if self.has_tokens else 0
         self.link.await_cluster(step, self._if_reached(4 * sums) + 4 * tokens)
 
     def collect(self, step: Array) -> Arrays:
-        (tile,) = self._collect(step & 1, self.config.contributors(self.context.matmul))
+        (tile,) = self._collect(step & 1, self.contributors)
         return (jnp.asarray(self._if_reached(tile)),)
