@@ -18,7 +18,7 @@ from jaxgru import _devices
 from jaxgru._cell import equations
 from jaxgru._gpu import fingerprint, toolkit
 from jaxgru._gpu.persistent.in_cluster import InCluster
-from jaxgru._run import check_cases, check_cells, self_check, verdicts
+from jaxgru._run import check_cases, self_check, verdicts
 from jaxgru._transforms.primitive import BACKWARD, FORWARD, FORWARD_SAVING
 from tests.problems import GRU, assert_close, draw, expected, pull_back, stack, tolerance
 from tests.test_toolkit import fake_toolkit
@@ -165,7 +165,7 @@ class Machine:
         install(monkeypatch, folder)
         monkeypatch.setattr(self_check, "_in_a_thread", lambda *_: verdicts.Verdict("it ran in a thread"))
 
-    def failure(self, child="started(); verdict(None)", card=None, sms=132, architecture="sm_80", cell=None):
+    def failure(self, child="started(); verdict(None)", card=None, sms=132, architecture="sm_80"):
         """What a new process finds."""
         preamble = f"""
 import json, os, resource, sys
@@ -179,7 +179,7 @@ say = lambda words: print(words, file=sys.stderr, flush=True)
         self_check._failures.clear()
         device = _devices.Device("gpu", "a card", _devices.ARCHITECTURES[architecture], sms)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            cause = self_check.failure(card or jax_card(), device, cell or check_cells.leaky_neuron(4))
+            cause = self_check.failure(card or jax_card(), device)
         assert len([warning for warning in caught if "takes the scan" in str(warning.message)]) == (cause is not None)
         return cause
 
@@ -214,8 +214,6 @@ def test_only_a_tested_card_with_its_compiler_skips_the_check(
     monkeypatch.setattr(self_check, "TESTED", {self_check.Machine("9.0", 132, jax.__version__, (13, 0))})
     assert machine.failure(card=jax_card(capability), sms=sms, architecture=architecture) is None
     assert machine.checks == checks
-    machine.failure(card=jax_card(capability), sms=sms, architecture=architecture, cell=check_cells.normed_blocks(16))
-    assert machine.checks == 1  # The GPU tests have not run such a cell.
 
 
 @pytest.mark.parametrize(

@@ -25,20 +25,18 @@ def plan(
     jax_device = _devices.locate(xs)
     device = _devices.describe(jax_device)
     decision = _dispatch.decide(problem, device, requested)
-    if decision.forward is not None and (obstacle := _machines_obstacle(jax_device, device, problem.cell, requested)):
+    if decision.forward is not None and (obstacle := _machines_obstacle(jax_device, device, requested)):
         decision = _dispatch.decide(problem, replace(device, obstacle=obstacle), requested)
     if implementation is None and requested not in (None, "pallas"):
         decision = decision._replace(reason="JAXGRU_IMPLEMENTATION asks for it")
     return Spec(problem, decision.implementation, device, reverse, remat, named=requested is not None), decision
 
 
-def _machines_obstacle(
-    jax_device: jax.Device, device: Device, cell: Cell, requested: Implementation | None
-) -> str | None:
+def _machines_obstacle(jax_device: jax.Device, device: Device, requested: Implementation | None) -> str | None:
     """What on this machine keeps a call from its kernel, if anything. A call that names the kernels is not checked."""
     on_a_card = jax_device.platform == "gpu"
     if on_a_card and requested is None:
-        return self_check.failure(jax_device, device, cell)
+        return self_check.failure(jax_device, device)
     if on_a_card or toolkit.plugin_is_loaded():
         return toolkit.prepare(_devices.compiled_for(jax_device, device))
     return None

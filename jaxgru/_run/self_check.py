@@ -21,7 +21,6 @@ import jax.numpy as jnp
 import jaxlib
 
 from jaxgru import _devices
-from jaxgru._cell.cell import Cell
 from jaxgru._devices import Device
 from jaxgru._gpu import toolkit
 from jaxgru._gpu.fingerprint import fingerprint
@@ -39,7 +38,7 @@ class Machine(NamedTuple):
     as_turing: bool = False
 
 
-# Those on which the GPU tests have run, but for those of reductions and of block-diagonal weights.
+# Those on which the GPU tests have run.
 TESTED = {Machine("9.0", 132, "0.11.2", (13, 0))}
 
 _CHILD = "from jaxgru._run import self_check; self_check.report_to_parent()"
@@ -50,29 +49,28 @@ _VERDICT = "jaxgru: verdict "
 _CRASHES = signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, signal.SIGFPE
 
 _lock = threading.Lock()
-_failures: dict[tuple[Device, bool], str | None] = {}
+_failures: dict[Device, str | None] = {}
 
 
-def failure(jax_device: jax.Device, device: Device, cell: Cell) -> str | None:
-    """Why default calls must not take the kernels for this cell and device, if so. It looks and warns once."""
-    is_tested = not (cell.has_reductions or cell.has_blocks)
+def failure(jax_device: jax.Device, device: Device) -> str | None:
+    """Why default calls must not take the kernels on this device, if so. It looks and warns once."""
     with _lock:
-        if (device, is_tested) in _failures:
-            return _failures[device, is_tested]
-        cause = _failures[device, is_tested] = _cause(jax_device, device, is_tested)
+        if device in _failures:
+            return _failures[device]
+        cause = _failures[device] = _cause(jax_device, device)
     if cause is not None:
         advice = "Run `python -m jaxgru` to check again, or set JAXGRU_IMPLEMENTATION=xla to skip this check."
         warnings.warn(f"jaxgru takes the scan on {device}, because {cause}. {advice}", RuntimeWarning, stacklevel=2)
     return cause
 
 
-def _cause(jax_device: jax.Device, device: Device, is_tested: bool) -> str | None:
+def _cause(jax_device: jax.Device, device: Device) -> str | None:
     if obstacle := toolkit.prepare(_devices.compiled_for(jax_device, device)):
         return obstacle
     assembler = toolkit.assembler()
     ptxas = None if assembler is None else assembler.version[:2]
     machine = Machine(jax_device.compute_capability, device.sms, jax.__version__, ptxas, device.is_turing)
-    if is_tested and machine in TESTED:
+    if machine in TESTED:
         return None
     key = _key(jax_device, device)
     if stored := verdicts.load(key):
