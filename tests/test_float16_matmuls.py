@@ -17,8 +17,10 @@ from jaxgru._gpu.matmuls.arrays import MatmulPrimals, MatmulTangents
 from jaxgru._gpu.matmuls.narrowing import WIDEST_FOR_A_WARP, narrow_rows
 from jaxgru._gpu.steps.per_step import PerStep
 from jaxgru._transforms import matmul_primitive
-from tests import peephole
+from tests import peephole, test_accelerate_kernels
+from tests.normed_networks import NETWORKS
 from tests.problems import GRU, LSTM, Problem, assert_close, draw, in_float64, pull_back, solve, stack
+from tests.test_accelerate_kernels import in_the_kernels
 from tests.test_derivatives import grad_of_grad, jvp, transposed_pullback
 from tests.test_layouts import batch_first
 from tests.test_sharding import RESULT_SPECS, SPECS, mesh_of, place
@@ -95,6 +97,24 @@ def test_emulated(emulator, force, at_any_size, cell, kernel):
         check_range(pull_back, cell, 3, 3, 7, 37)
     # The weights twice, the inputs, and the gates' gradients, of which a GRU has two arrays.
     assert emulator.launched.count("narrow") == (5 if cell is GRU else 4)
+
+
+def check_block_diagonal_weights(wrap):
+    network = NETWORKS["heads"]
+    args = network.arguments(2, 4, 24, np.float32)
+    with mock.patch.object(float16, "_of_blocks", wraps=float16._of_blocks) as of_blocks:
+        got = in_the_kernels(wrap, network, args)
+    assert of_blocks.called
+    assert_close(got, test_accelerate_kernels.in_float64(network, args), TF32)
+
+
+def test_block_diagonal_weights_emulated(emulator, at_any_size):
+    check_block_diagonal_weights(jax.disable_jit())
+
+
+@pytest.mark.gpu
+def test_block_diagonal_weights_on_a_card(at_any_size):
+    check_block_diagonal_weights(jax.jit)
 
 
 def test_the_narrowing_kernel_on_rows_that_take_a_block(emulator):

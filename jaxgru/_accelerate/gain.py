@@ -11,7 +11,9 @@ from jaxgru._accelerate.moved.costs import FEWEST_TURNS, MOST_BYTES_PER_STEP, Se
 from jaxgru._accelerate.verdict import SplitScan, Verdict
 from jaxgru._cell.problem import Implementation, Problem
 from jaxgru._devices import Device
+from jaxgru._gpu.persistent.config import Persistent
 
+FEW_STAGES = 4  # As many as an LSTM has with an operand for each gate.
 SCANS_FOR_A_LAYER = 4  # A layer on the kernels saves more time than the turns of so many further loops take.
 
 
@@ -36,6 +38,26 @@ def why_no_gain(verdict: Verdict, scan: JaxprEqn, device: Device, requested: Imp
     assert verdict.match is not None
     if not verdict.match.cell.stages and (reason := _why_no_gain_without_stages(verdict.match, scan, device)):
         return f"it has no recurrent matmul, and {reason}"
+    if len(verdict.match.cell.stages) > FEW_STAGES:
+        return _why_no_gain_with_many_stages(verdict.match, scan, device)
+    return None
+
+
+def _why_no_gain_with_many_stages(match: Match, scan: JaxprEqn, device: Device) -> str | None:
+    """Unless one launch takes all its steps, such a cell saves only small launches between the same matmuls."""
+    examples = _compat.examples_under_vmap()
+    if jax.export.is_symbolic_dim(examples):
+        return None
+    kernel = _dispatch.decide(_problem(match, scan), device, None).forward
+    if isinstance(kernel, Persistent):
+        return None
+    stages = match.cell.stages
+    weights = sum(stage.weight_rows * stage.gates * stage.gate_width for stage in stages) * match.dtype.itemsize
+    if examples * memory.bytes_per_step(match) > max(MOST_BYTES_PER_STEP, weights):
+        return "each step is so large that the loop around it costs little"
+    operands = (x for operation in match.body.path() if operation.name == "dot_general" for x in operation.operands)
+    if kernel is None and all(x.aval.dtype.itemsize < match.dtype.itemsize for x in operands):
+        return f"no kernel serves it, and jaxgru's scan would widen its matmuls to {match.dtype}"
     return None
 
 

@@ -31,7 +31,7 @@ def suits(problem: Problem, device: Device) -> bool:
 
 
 def takes_gradients(cell: Cell) -> bool:
-    return len(cell.stages) == 1 and len(cell.widths) == 1 and not cell.has_blocks
+    return len(cell.stages) == 1 and len(cell.widths) == 1
 
 
 def _multiply(subscripts: str, a: Array, b: Array) -> Array:
@@ -58,6 +58,16 @@ def _recurrent(stage: Matmul, gates: Array, apart: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(gates, apart.astype(gates.dtype), stage.summed * stage.gate_width, axis=2)
 
 
+def _of_blocks(operand: Array, factors: Array, gates: Array, groups: int) -> Array:
+    """The gradient of block-diagonal weights. The operand has a factor for each unit, and is as wide as a gate."""
+    sets, rows, width = operand.shape
+    group = width // groups
+    operand = operand.reshape(sets, rows, groups, group)
+    gates = gates.reshape(sets, rows, -1, groups, group)
+    factors = factors.reshape(sets, groups, group).mT[:, :, None, :, None]
+    return (_multiply("sngk,snpgj->skpgj", operand, gates) * factors).reshape(sets, group, -1)
+
+
 def gradients(cell: Cell, wanted: MatmulTangents, given: MatmulPrimals, dgates: Gates[Any]) -> MatmulTangents:
     """The barriers order the work so that each large array can have the memory of one that is no longer needed."""
     (stage,) = cell.stages
@@ -76,8 +86,10 @@ def gradients(cell: Cell, wanted: MatmulTangents, given: MatmulPrimals, dgates: 
     def operand(x: Array | None, gradient: object) -> tuple[Array, Array] | None:
         return None if x is None or gradient is None else scaling.narrow(x * factors, 1)
 
-    def of_weights(narrowed: tuple[Array, Array], gates: Array, count: int) -> Array:
+    def of_weights(narrowed: tuple[Array, Array], gates: Array, count: int, groups: int = 1) -> Array:
         x, largest = narrowed
+        if groups > 1:
+            return _of_blocks(x, scaling.factors(largest)[1], gates[..., : count * cell.input_width], groups)
         return _multiply("snk,snj->skj", x, gates)[..., : count * cell.input_width] * scaling.factors(largest)[1].mT
 
     operands = operand(given.xs, wanted.w_ih), operand(given.operands[0], wanted.w_hh[0])
@@ -88,4 +100,4 @@ def gradients(cell: Cell, wanted: MatmulTangents, given: MatmulPrimals, dgates: 
     gates, dxs, dw_ih = lax.optimization_barrier((gates, dxs, dw_ih))
     if apart is not None and least is not None:
         gates = _recurrent(stage, gates, apart.astype(jnp.float32) * (least / factors))
-    return MatmulTangents(dxs, dw_ih, (None if h is None else of_weights(h, gates, stage.gates),))
+    return MatmulTangents(dxs, dw_ih, (None if h is None else of_weights(h, gates, stage.gates, stage.groups),))

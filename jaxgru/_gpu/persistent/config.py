@@ -1,6 +1,7 @@
 """How the persistent kernel divides its work. Each way of exchanging operands has a subclass of `Persistent`."""
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -164,12 +165,26 @@ class Persistent(ABC):
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def fitted(self, cell: Cell, device: Device, backward: bool) -> Self | None:
-        """This configuration with as long a ring as the shared memory holds, if that is two steps or more."""
-        for ring_steps in range(self.ring_steps, 1, -1):
-            config = replace(self, ring_steps=ring_steps)
+        """This configuration with as long a ring as the shared memory holds, if that is two steps or more.
+
+        Any shared memory that is left takes the weights whose registers the pointwise work needs.
+        """
+        fewest_resident = max(self.resident - self._crowded_out(cell, backward), 0)
+        rings = range(self.ring_steps, 1, -1)
+        for ring_steps, resident in itertools.product(rings, range(fewest_resident, self.resident + 1)):
+            config = replace(self, ring_steps=ring_steps, resident=resident)
             if config.shared_bytes(cell, backward) <= device.shared_memory:
                 return config
         return None
+
+    def _crowded_out(self, cell: Cell, backward: bool) -> int:
+        """How many fragments, of four registers each, would make the assembler spill.
+
+        The backward pass of a norm holds each gain and the sum of its gradient, and about 16 registers of statistics.
+        """
+        if not (backward and cell.has_reductions):
+            return 0
+        return ceil_div(2 * self.vector * len(cell.extras.constants) + 16, 4)
 
     def waves(self, problem: Problem, device: Device) -> int:
         """How many times over the groups fill the card."""
