@@ -12,7 +12,7 @@ from jax import lax
 
 import jaxgru
 from tests import random_norms
-from tests.normed_networks import NETWORKS, flat, with_activation
+from tests.normed_networks import FEATURES, NETWORKS, flat, with_activation
 from tests.problems import assert_close
 from tests.same_function import assert_same, driver_calls, is_float, of_floats, pulled_back, values_and_gradients
 from tests.test_accelerate_random import to_first_order, to_second_order, under_vmap
@@ -167,3 +167,29 @@ def test_a_world_model_on_a_batch_that_is_sharded_explicitly(x64):
     with jax.set_mesh(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))):
         args = w, jax.device_put(first, jax.P("rows")), *jax.device_put(sequences, jax.P(None, "rows"))
         assert_close(jax.jit(fast(network))(*args), network(*args), 1e-10)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+@pytest.mark.parametrize(
+    ("rows", "hidden", "implementation", "words"),
+    [
+        (16, 512, "pallas", "persistent"),
+        (16, 4096, "pallas", "per-step"),
+        (4096, 512, "lax.scan", "the per-step kernel would be no faster"),
+        (8192, 8192, "lax.scan", "each step is so large"),
+    ],
+)
+def test_by_default_a_world_model_is_rewritten_only_where_it_gains(hopper, rows, hidden, implementation, words):
+    network = NETWORKS["world model"]
+    weights, states = network.shapes(hidden)
+    floats = partial(jax.ShapeDtypeStruct, dtype=np.float32)
+    args = (
+        {name: floats(shape) for name, shape in weights.items()},
+        tuple(floats((rows, *shape)) for shape in states),
+        floats((64, rows, FEATURES)),
+        floats((64, rows, hidden)),
+        jax.ShapeDtypeStruct((64, rows), bool),
+    )
+    (explanation,) = jaxgru.accelerate(network, strict=True).explain(*args)
+    assert explanation.implementation == implementation, explanation
+    assert words in explanation.reason

@@ -13,8 +13,9 @@ from jaxgru._gpu.persistent import groups
 from jaxgru._gpu.persistent.in_cluster import InCluster
 from jaxgru._gpu.persistent.through_global_memory import ThroughGlobalMemory
 from jaxgru._gpu.steps.per_step import PerStep
-from tests.normed_networks import NETWORKS, by_group, flat
+from tests.normed_networks import NETWORKS, block_diagonal, by_group, flat
 from tests.problems import assert_close, assert_equal, assert_repeats, tolerance
+from tests.same_function import of_floats, pulled_back
 from tests.test_accelerate_kernels import assert_as_accurate_as_tf32, in_float64, in_the_kernels, training
 from tests.test_emulated import CLUSTER, GLOBAL, PER_STEP, kinds
 
@@ -39,8 +40,9 @@ def emulated(function):
         ("Flax's group norm", 48, ONE_WARP, CLUSTER),
         ("winner takes all", 96, TWO_BLOCKS, CLUSTER),
         ("heads", 256, ThroughGlobalMemory(8, 32, 8, 8, 8, 2), GLOBAL),
-        ("heads", 24, None, CLUSTER),
+        ("heads", 80, None, CLUSTER),
         ("heads", 256, InCluster(4, 64, 8, 2, 12, 2), CLUSTER),
+        ("heads", 144, InCluster(2, 64, 8, 2, 12, 2, sections=2), CLUSTER),
         ("world model", 256, InCluster(4, 64, 8, 3, 32, 2), CLUSTER),
         ("world model", 96, EIGHT_BLOCKS, GLOBAL),
         ("world model", 96, PerStep(), PER_STEP),
@@ -125,6 +127,8 @@ def test_on_a_card(name, hidden):
         ("layer-norm GRU", (5, 9, 2500)),
         ("layer-norm LSTM", (9, 64, 250)),
         ("heads", (9, 32, 768)),
+        ("heads", (9, 5, 1360)),
+        ("heads", (9, 16, 3072)),
         ("heads", (5, 300, 2000)),
         ("world model", (1, 5, 128)),
         ("world model", (6, 16, 1024)),
@@ -155,3 +159,22 @@ def test_working_alone_gives_the_same_bits(force, monkeypatch):
     force(kernel)
     assert_equal(in_the_kernels(jax.jit, network, args), together)
     assert asked
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", ["xla", "reference"])
+def test_each_block_gets_its_own_bias_from_the_scans_without_xlas_own_matmuls(implementation):
+    """DreamerV3 sets this option. With it, XLA can fuse a bias into a batched matmul wrongly."""
+
+    def run(w, bias, xs):
+        def step(h, x):
+            h = jnp.tanh(block_diagonal(h, w) + x + bias)
+            return h, h
+
+        return lax.scan(step, jnp.zeros_like(xs[0]), xs)[1]
+
+    rng = np.random.default_rng(0)
+    args = rng.standard_normal((4, 52, 52), "f") / 8, *(rng.standard_normal(s, "f") for s in (208, (3, 3, 208)))
+    function, floats = of_floats(jaxgru.accelerate(run, strict=True, implementation=implementation), *args)
+    compiled = jax.jit(partial(pulled_back, function)).lower(floats).compile({"xla_gpu_enable_triton_gemm": False})
+    assert_close(compiled(floats), in_float64(run, args), tolerance("pallas"))

@@ -44,7 +44,7 @@ def why_no_gain(verdict: Verdict, scan: JaxprEqn, device: Device, requested: Imp
 
 
 def _why_no_gain_with_many_stages(match: Match, scan: JaxprEqn, device: Device) -> str | None:
-    """Unless one launch takes all its steps, such a cell saves only small launches between the same matmuls."""
+    """Unless one launch takes all its steps, such a cell gains mostly by taking its weights' gradients out."""
     examples = _compat.examples_under_vmap()
     if jax.export.is_symbolic_dim(examples):
         return None
@@ -53,7 +53,10 @@ def _why_no_gain_with_many_stages(match: Match, scan: JaxprEqn, device: Device) 
         return None
     stages = match.cell.stages
     weights = sum(stage.weight_rows * stage.gates * stage.gate_width for stage in stages) * match.dtype.itemsize
-    if examples * memory.bytes_per_step(match) > max(MOST_BYTES_PER_STEP, weights):
+    arrays = examples * memory.bytes_per_step(match)
+    if kernel is not None and arrays > weights:
+        return "it has so many rows and matmuls that the per-step kernel would be no faster"
+    if arrays > max(MOST_BYTES_PER_STEP, weights):
         return "each step is so large that the loop around it costs little"
     operands = (x for operation in match.body.path() if operation.name == "dot_general" for x in operation.operands)
     if kernel is None and all(x.aval.dtype.itemsize < match.dtype.itemsize for x in operands):

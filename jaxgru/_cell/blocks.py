@@ -7,7 +7,7 @@ the operand alone. The weights leave out the zeros: a column has only the rows o
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxgru._cell.cell import Matmul
 from jaxgru._cell.problem import Spec
@@ -25,14 +25,16 @@ def times(spec: Spec, stage: Matmul, operand: Array, w: Array) -> Array:
 
 def product(spec: Spec, stage: Matmul, operand: Array, blocks: Array) -> Array:
     """`operand @ w`, where `blocks` is `of_weights(w)`."""
-    by_group = _multiply(spec, _by_group(operand, stage.operand_width, stage.groups), blocks)
-    return _by_tile(by_group, stage.gate_width)
+    groups_first = _multiply(spec, _by_group(operand, stage.operand_width, stage.groups), blocks)
+    # Without the barrier, XLA may hand a bias to cuBLAS, which adds the first group's part of it to every group.
+    groups_first = lax.optimization_barrier(groups_first)
+    return _by_tile(jnp.moveaxis(groups_first, 0, -2), stage.gate_width)
 
 
 def transposed_product(spec: Spec, stage: Matmul, dproduct: Array, blocks: Array) -> Array:
     """`dproduct @ w.T`, where `blocks` is `of_weights(w).mT`."""
-    by_group = _multiply(spec, _by_group(dproduct, stage.gate_width, stage.groups), blocks)
-    return _by_tile(by_group, stage.operand_width)
+    groups_first = _multiply(spec, _by_group(dproduct, stage.gate_width, stage.groups), blocks)
+    return _by_tile(jnp.moveaxis(groups_first, 0, -2), stage.operand_width)
 
 
 def weights_gradient(spec: Spec, stage: Matmul, operand: Array, dproduct: Array) -> Array:
@@ -44,9 +46,9 @@ def weights_gradient(spec: Spec, stage: Matmul, operand: Array, dproduct: Array)
 
 
 def _multiply(spec: Spec, x: Array, blocks: Array) -> Array:
-    """The product has the weights' dtype. XLA has no batched matmul from 16 bits to 32 on a CPU."""
+    """The product has the groups first, and the weights' dtype. A CPU has no batched matmul from 16 bits to 32."""
     precision: Any = spec.problem.precision
-    return jnp.einsum("...gi,gij->...gj", x.astype(blocks.dtype), blocks, precision=precision)
+    return jnp.einsum("...gi,gij->g...j", x.astype(blocks.dtype), blocks, precision=precision)
 
 
 def _by_group(x: Array, width: int, groups: int) -> Array:

@@ -5,7 +5,9 @@
 | `kernel` | The launch, and one step from phase to phase |
 | `time_loop`, `prefetch`, `schedule` | A thread's places in the arrays, its inputs, and the steps that it skips |
 | `config` | How a group of blocks divides its rows and units |
-| `exchange`, `barriers` | A stage's matmul, which the blocks of a group share |
+| `sections` | Units that never meet, and so can go to different groups |
+| `exchange`, `barriers`, `weights` | A stage's matmul, which the blocks of a group share |
+| `levels` | Reductions that span several warps |
 | `between_warps`, `in_cluster`, `through_global_memory` | The three exchanges, each with its configurations |
 | `without_exchange` | The configurations for a cell that has no stage |
 | `groups` | How blocks that are no cluster meet, and never hang |

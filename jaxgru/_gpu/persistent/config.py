@@ -17,6 +17,7 @@ from jaxgru._gpu.lib import memory
 from jaxgru._gpu.lib.memory import ceil_div, divide
 from jaxgru._gpu.lib.reducing import RowLayout
 from jaxgru._gpu.lib.threads import Thread
+from jaxgru._gpu.persistent import sections
 from jaxgru._gpu.persistent.prefetch import FLAG_SLOTS, Share
 
 
@@ -55,6 +56,7 @@ class Persistent(ABC):
         ring_steps: The number of steps of input that are in shared memory or on their way.
         exact: Whether it has float32's precision, not TF32's.
         skips: Whether a group has rows of like lengths, and leaves out the steps that are padding in all of them.
+        sections: If there are several, a group takes only one of them. See `sections`.
     """
 
     blocks: int
@@ -65,6 +67,7 @@ class Persistent(ABC):
     ring_steps: int
     exact: bool = False
     skips: bool = False
+    sections: int = 1
 
     prefix: ClassVar[str] = ""  # It goes into the kernel's name.
     meets_by_ticket: ClassVar[bool] = False  # Whether a block finds its group as `groups` says.
@@ -72,7 +75,8 @@ class Persistent(ABC):
     def __str__(self) -> str:
         group = "one block" if self.blocks == 1 else self._several_blocks()
         rows = f"{self.rows} row{'s' * (self.rows > 1)}{', skipping padding' * self.skips}"
-        return f"the {'exact ' * self.exact}persistent kernel, with {group} for {rows},"
+        units = f" of each of {self.sections} sections of the units" * (self.sections > 1)
+        return f"the {'exact ' * self.exact}persistent kernel, with {group} for {rows}{units},"
 
     @abstractmethod
     def _several_blocks(self) -> str:
@@ -149,6 +153,7 @@ class Persistent(ABC):
 
     def shared_bytes(self, cell: Cell, backward: bool) -> int:
         """An upper bound. A pass takes less if its sequences have 16 bits, or if it does not read them all."""
+        cell = sections.of_cell(cell, self.sections)
         extra_tiles = sum(not extra.is_flag for extra in cell.extras.per_step)
         # Neither a layer's two masks nor the projection's factors may change the choice of a configuration.
         flags = max(len(cell.extras.per_step) - extra_tiles, 2) + 1
@@ -188,12 +193,13 @@ class Persistent(ABC):
 
     def waves(self, problem: Problem, device: Device) -> int:
         """How many times over the groups fill the card."""
-        groups = problem.sets * ceil_div(problem.rows, self.rows)
+        groups = problem.sets * self.sections * ceil_div(problem.rows, self.rows)
         return ceil_div(groups, max(self.groups_at_once(device), 1))
 
     def microseconds(self, problem: Problem, device: Device, backward: bool) -> float:
         """One step's time, by a fit to an H200 that is mostly within 20%. Only its order among kernels matters."""
-        return self.waves(problem, device) * self._one_wave_microseconds(problem.cell, backward)
+        cell = sections.of_cell(problem.cell, self.sections)
+        return self.waves(problem, device) * self._one_wave_microseconds(cell, backward)
 
     @abstractmethod
     def _one_wave_microseconds(self, cell: Cell, backward: bool) -> float: ...

@@ -33,12 +33,14 @@ class Position(NamedTuple):
     Attributes:
         row, unit: Its row and its first unit within its block.
         units: Its place in an array that has a row for each set of weights.
+        packed_set: Its set among the packed weights, in which each section counts as a set.
     """
 
     thread: Thread
     row: Array
     unit: Array
     units: Place
+    packed_set: Array
 
 
 class UnitConstants:
@@ -135,7 +137,7 @@ class Exchange(ABC):
         thread = self.thread
         total = self.split.fragments
         in_shared = total - self.context.resident
-        warp = (self.position.units.row * config.blocks + thread.block) * config.warps + thread.warp
+        warp = (self.position.packed_set * config.blocks + thread.block) * config.warps + thread.warp
         table = Table(self.context.weights, FRAGMENT, 8)
         place = Place(warp, thread.lane * 8, jnp.int32(8))
         home = self.memory.weights.moved(0, thread.warp, thread.lane * 8) if in_shared else None

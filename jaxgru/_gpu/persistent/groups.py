@@ -35,6 +35,7 @@ class Round(NamedTuple):
         together: Whether the other members are running, and must be waited for.
         writes: Whether the results count. If not, the round only submits its operands.
         counters: The ref of `counters`.
+        section: The group's section of the units.
     """
 
     thread: Thread
@@ -43,6 +44,7 @@ class Round(NamedTuple):
     together: Array | None = None
     writes: Array | None = None
     counters: Any = None
+    section: Array | int = 0
 
 
 class Group(NamedTuple):

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jaxgru._cell.loop import Loop, LoopResults
+from jaxgru._cell.cell import Matmul
+from jaxgru._cell.loop import Loop, LoopResults, Stage
 from jaxgru._gpu.lib import loop_arrays, threads
 from jaxgru._gpu.lib.layout import Layout
 from jaxgru._gpu.lib.loop_arrays import LoopInputs, LoopTables
-from jaxgru._gpu.lib.memory import ceil_div, launch, lookup
+from jaxgru._gpu.lib.memory import ceil_div, divide, launch, lookup
 from jaxgru._gpu.lib.waves import Wave, waves_of
-from jaxgru._gpu.persistent import groups
+from jaxgru._gpu.persistent import groups, sections
 from jaxgru._gpu.persistent.config import Persistent, StageScratch
 from jaxgru._gpu.persistent.exchange import Exchange, Exchanging, StageContext, UnitConstants, WaveContext, WaveExchange
 from jaxgru._gpu.persistent.groups import Round
@@ -66,9 +67,9 @@ def run(config: Persistent, loop: Loop) -> LoopResults:
 
     weights, mailboxes, stage_scratch, boards, board_scratch = [], [], [], {}, {}
     if isinstance(config, Exchanging):
-        weights = [config.pack(stage.weights, stage.matmul, backward) for stage in loop.stages]
+        weights = [_packed(config, loop, stage) for stage in loop.stages]
         mailboxes = [config.mailbox(stage.matmul, backward, group_count) for stage in loop.stages]
-        stage_scratch = config.stage_scratch([stage.matmul for stage in loop.stages], backward)
+        stage_scratch = config.stage_scratch(_matmuls(config, loop), backward)
         boards = {i: config.board_mailbox(level.board_words, group_count) for i, level in levels.items()}
         board_scratch = {i: config.board_scratch(level.board_words) for i, level in levels.items()}
     schedule = None
@@ -77,7 +78,7 @@ def run(config: Persistent, loop: Loop) -> LoopResults:
     overwritten = loop_arrays.overwritten_arrays(loop)
     new = [shape if x is None else None for shape, x in zip(loop_arrays.written_shapes(loop), overwritten, strict=True)]
     ring = Ring.scratch(loop, config.vector, 32 * config.owner_warps, config.ring_steps)
-    grid = config.grid(group_count)
+    grid = config.grid(group_count * config.sections)
 
     updated, outputs = launch(
         functools.partial(_kernel, config, loop, waves, levels, layout),
@@ -92,6 +93,18 @@ def run(config: Persistent, loop: Loop) -> LoopResults:
         exact=config.exact,
     )
     return LoopResults(tuple(outputs.last_carries), _written(updated, outputs), outputs.sums)
+
+
+def _matmuls(config: Persistent, loop: Loop) -> list[Matmul]:
+    """The stages as one group of blocks sees them."""
+    return [sections.of_matmul(stage.matmul, config.sections) for stage in loop.stages]
+
+
+def _packed(config: Exchanging, loop: Loop, stage: Stage) -> Packed:
+    count = config.sections
+    weights = sections.apart(stage.weights, stage.matmul.gate_width, count)
+    values, largest = config.pack(weights, sections.of_matmul(stage.matmul, count), loop.is_backward)
+    return Packed(values, sections.together(largest, loop.product_width(stage), count))
 
 
 def _written(updated: _Updated, outputs: _Outputs) -> tuple[Any, ...]:
@@ -134,10 +147,11 @@ def _kernel(
 
         def of_stage(config: Exchanging, index: int, is_last: bool) -> Exchange:
             stage = loop.stages[index]
-            resident = config.resident_by_stage([stage.matmul for stage in loop.stages], loop.is_backward)
+            matmuls = _matmuls(config, loop)
+            resident = config.resident_by_stage(matmuls, loop.is_backward)
             context = StageContext(
                 config=config,
-                matmul=stage.matmul,
+                matmul=matmuls[index],
                 backward=loop.is_backward,
                 is_last=is_last,
                 resident=resident[index],
@@ -178,4 +192,5 @@ def _kernel(
         groups.run(run_round, thread, group, updated.counters, scratch.stages[0].sums)
     else:
         thread = config.in_group(thread)
-        run_round(Round(thread, 0, steps_of(thread.cluster)))
+        number, section = divide(thread.cluster, config.sections)
+        run_round(Round(thread._replace(cluster=number), 0, steps_of(number), section=section))

@@ -232,7 +232,7 @@ class _AllGather(Exchange):
     def submit(self, step: Array, operand: Arrays) -> None:
         config = self.config
         split = self.split
-        thread, row, unit, _ = self.position
+        thread, row, unit, *_ = self.position
         tiles, inverse = scaling.narrow_row(operand, config.lanes, split.pieces)
         chunk, column = divide(unit, split.chunk_k)
         column += (thread.block * split.chunks + chunk) * self.chunk_size + row * split.chunk_k

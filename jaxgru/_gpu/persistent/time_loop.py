@@ -57,8 +57,9 @@ class TimeLoop:
         unit = lane * config.vector
         column = thread.block * config.units + unit
         weight_set, group_in_set = divide(thread.cluster, ceil_div(layout.rows, config.rows))
-        units = Place(weight_set, column, loop.cell.widest - column)
-        self.position = Position(thread, row, unit, units)
+        section_width = loop.cell.widest // config.sections
+        units = Place(weight_set, round.section * section_width + column, section_width - column)
+        self.position = Position(thread, row, unit, units, weight_set * config.sections + round.section)
 
         batch_row = group_in_set * config.rows + row
         index = weight_set * layout.rows + jnp.minimum(batch_row, layout.rows - 1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from jaxgru._cell.problem import Problem
 from jaxgru._devices import Device
+from jaxgru._gpu.persistent import sections
 from jaxgru._gpu.persistent.barriers import OneCluster
 from jaxgru._gpu.persistent.between_warps import BetweenWarps
 from jaxgru._gpu.persistent.config import Persistent
@@ -13,7 +14,16 @@ from jaxgru._gpu.persistent.through_global_memory import ThroughGlobalMemory
 
 
 def in_one_cluster(problem: Problem, device: Device, backward: bool) -> Persistent | None:
-    """The configuration that gives each few rows one block or one cluster, if their weights fit there.
+    """The configuration that gives each few rows one block or one cluster, if their weights fit there."""
+    found = []
+    for count in (*reversed(sections.counts(problem.cell)), 1):  # Among equals, the smallest clusters win.
+        if config := _for_each_set(sections.of_problem(problem, count), device, backward):
+            found.append(replace(config, sections=count))
+    return min(found, key=lambda config: config.microseconds(problem, device, backward), default=None)
+
+
+def _for_each_set(problem: Problem, device: Device, backward: bool) -> Persistent | None:
+    """`in_one_cluster`, with no further cut into sections.
 
     A step is a chain of dependent instructions, which is shortest when the work is spread thin: narrow blocks and
     few rows. That holds while all clusters run at once. Past that, wide blocks of eight rows waste the least.
