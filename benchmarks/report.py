@@ -25,6 +25,7 @@ NOTEBOOK = ROOT / "notebooks/speed.ipynb"
 
 NAMES = {"jaxgru": "jaxgru", "flax": "Flax", "tuned": "Tuned scan", "torch": "cuDNN"}  # The contenders' titles
 ADA = "jaxgru@sm_89"
+WRAPPED_ON_ADA = "wrapped@sm_89"
 NOT_MEASURED = "Not measured."
 
 Run = dict[str, Any]  # The JSON that one `python -m benchmarks` wrote.
@@ -185,6 +186,7 @@ _STEP_SCANS = (
     _error("wrapped"),
     _error("written", "Error as written"),
 )
+_STEP_ON_ADA = (_speedup("`sm_89` vs as written", ["written"], WRAPPED_ON_ADA), _error(WRAPPED_ON_ADA, "Its error"))
 _STEP_LAYER = (_figure("Layer ms", "jaxgru", spec=".3f"), _error("jaxgru", "Layer's error"))
 _COMPILE = [_figure(f"{NAMES[name]}, s to compile", name, "compile_s", ".1f") for name in ("jaxgru", "flax")]
 _REMAT = (
@@ -211,6 +213,7 @@ TABLES = {
     "cells": [Part("", "cells", ("wrapped", "flax"), (*_WRAPPED, _error("wrapped")))],
     "steps": [
         Part("Scans", "steps", ("written", "unrolled", "wrapped"), _STEP_SCANS),
+        Part("`sm_89`", "steps", ("written", WRAPPED_ON_ADA), _STEP_ON_ADA),
         Part("Layers", "steps", ("jaxgru",), _STEP_LAYER),
     ],
     "costs": [_beside_flax("Memory", "train", *_MEMORY), _beside_flax("Compiling", "compile", *_COMPILE)],

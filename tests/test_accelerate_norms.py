@@ -3,7 +3,6 @@
 from functools import partial
 
 import equinox as eqx
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,7 +132,8 @@ def test_noise_from_keys_gives_the_samples_of_the_plain_scan(x64):
 
 def in_haiku(make):
     def apply(a, gain, _):
-        norm = hk.without_apply_rng(hk.transform(lambda a: make()(a)))
+        hk = pytest.importorskip("haiku")
+        norm = hk.without_apply_rng(hk.transform(lambda a: make(hk)(a)))
         shapes = jax.eval_shape(norm.init, jax.random.key(0), a)
         return norm.apply(jax.tree.map(lambda like: gain.reshape(like.shape), shapes), a)
 
@@ -145,9 +145,9 @@ def in_equinox(make):
 
 
 LIBRARIES = {
-    "Haiku's layer norm": in_haiku(lambda: hk.LayerNorm(-1, create_scale=True, create_offset=True)),
-    "Haiku's RMS norm": in_haiku(lambda: hk.RMSNorm(-1)),
-    "Haiku's group norm": in_haiku(lambda: hk.GroupNorm(4)),
+    "Haiku's layer norm": in_haiku(lambda hk: hk.LayerNorm(-1, create_scale=True, create_offset=True)),
+    "Haiku's RMS norm": in_haiku(lambda hk: hk.RMSNorm(-1)),
+    "Haiku's group norm": in_haiku(lambda hk: hk.GroupNorm(4)),
     "Equinox's layer norm": in_equinox(eqx.nn.LayerNorm),
     "Equinox's RMS norm": in_equinox(eqx.nn.RMSNorm),
     "Equinox's group norm": in_equinox(partial(eqx.nn.GroupNorm, 4)),
