@@ -23,7 +23,7 @@ from jaxgru._gpu.lib.reducing import Reduction
 from jaxgru._gpu.lib.threads import Thread
 from jaxgru._gpu.persistent.config import Persistent, StageScratch
 from jaxgru._gpu.persistent.groups import Round
-from jaxgru._gpu.persistent.levels import Board, BoardContext
+from jaxgru._gpu.persistent.levels import Board, BoardContext, LevelExchange
 from jaxgru._gpu.persistent.weights import FRAGMENT, Packed, Split, with_zeros
 
 
@@ -33,12 +33,14 @@ class Position(NamedTuple):
     Attributes:
         row, unit: Its row and its first unit within its block.
         units: Its place in an array that has a row for each set of weights.
+        packed_set: Its set among the packed weights, in which each section counts as a set.
     """
 
     thread: Thread
     row: Array
     unit: Array
     units: Place
+    packed_set: Array
 
 
 class UnitConstants:
@@ -70,7 +72,7 @@ class StageContext(NamedTuple):
     """All that a thread knows of one stage.
 
     Attributes:
-        number: The stage's position among the step's `exchanges`.
+        is_last: Whether no exchange of the step comes after this one.
         resident: How many of a warp's fragments stay in registers.
         largest: The table of `Packed.largest`.
         mailbox: The stage's own global memory, if its exchange has any.
@@ -79,11 +81,9 @@ class StageContext(NamedTuple):
     config: Exchanging
     matmul: Matmul
     backward: bool
-    number: int
-    exchanges: int
+    is_last: bool
     resident: int
     position: Position
-    round: Round
     weights: jax.Ref
     largest: Table
     scratch: StageScratch
@@ -129,7 +129,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """The last stage's exchange is closed after the last step."""
+        """A step's last exchange is closed after the last step."""
 
     def _load_weights(self) -> list[Array | Shared]:
         """Those in shared memory are spread evenly among the resident ones, so that their loads hide behind matmuls."""
@@ -137,7 +137,7 @@ class Exchange(ABC):
         thread = self.thread
         total = self.split.fragments
         in_shared = total - self.context.resident
-        warp = (self.position.units.row * config.blocks + thread.block) * config.warps + thread.warp
+        warp = (self.position.packed_set * config.blocks + thread.block) * config.warps + thread.warp
         table = Table(self.context.weights, FRAGMENT, 8)
         place = Place(warp, thread.lane * 8, jnp.int32(8))
         home = self.memory.weights.moved(0, thread.warp, thread.lane * 8) if in_shared else None
@@ -206,6 +206,40 @@ class Exchange(ABC):
         return tuple(total(tile) * unscale() for tile, unscale in enumerate(self.unscale))
 
 
+class WaveContext(NamedTuple):
+    """What a thread knows of a wave, which has this `number` among the step's `waves`."""
+
+    number: int
+    waves: int
+    backward: bool
+    round: Round
+
+
+class WaveExchange:
+    """The exchanges of one wave. All start before any finishes, so their operands travel at the same time."""
+
+    def __init__(self, members: Sequence[Exchange | LevelExchange]) -> None:
+        self.members = members
+
+    def submit(self, step: Array, operands: Sequence[Arrays]) -> None:
+        for member, operand in zip(self.members, operands, strict=True):
+            member.submit(step, operand)
+
+    def start(self, step: Array) -> None:
+        for member in self.members:
+            member.start(step)
+
+    def finish(self, step: Array) -> None:
+        for member in self.members:
+            member.finish(step)
+
+    def collect(self, step: Array) -> Arrays:
+        return tuple(tile for member in self.members for tile in member.collect(step))
+
+    def close(self) -> None:
+        self.members[-1].close()
+
+
 class Exchanging(Persistent):
     """A configuration for cells that have stages."""
 
@@ -231,6 +265,9 @@ class Exchanging(Persistent):
 
     @abstractmethod
     def board_microseconds(self) -> float: ...
+
+    def wave(self, members: Sequence[Exchange | LevelExchange], context: WaveContext) -> WaveExchange:
+        return WaveExchange(members)
 
     def board_scratch(self, words: int) -> StageScratch:
         """A level's shared memory, if it needs any."""
