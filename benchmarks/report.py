@@ -195,9 +195,10 @@ _REMAT = (
     _memory("Default", "jaxgru"),
 )
 _CPU = (
-    _figure("jaxgru ms", "jaxgru", spec=".0f"),
-    _figure("Flax ms", "flax", spec=".0f"),
-    _figure("PyTorch ms", "torch", spec=".0f"),
+    _figure("jaxgru ms", "jaxgru", spec=".1f"),
+    _figure("Flax ms", "flax", spec=".1f"),
+    _figure("PyTorch ms", "torch", spec=".1f"),
+    _VS_FLAX,
 )
 
 TABLES = {
@@ -221,7 +222,7 @@ TABLES = {
     "scaling": [Part("", "scaling", ("jaxgru",), (_figure("ms", "jaxgru", spec=".3f"), _OUR_MEMORY))],
     "act": [_beside_flax("", "act", _per_step("jaxgru µs", "jaxgru"), _per_step("Flax µs", "flax"), _VS_FLAX)],
     "accuracy": [_beside_flax("", "accuracy", _error(), _FLAX_ERROR)],
-    "cpu": [Part("", "cpu", ("jaxgru", "flax", "torch"), (*_CPU, _VS_FLAX, *_MEMORY))],
+    "cpu": [Part("", "cpu", ("jaxgru", "flax", "torch"), (*_CPU, *_MEMORY))],
 }
 
 
@@ -352,7 +353,7 @@ def _headline_accelerate(rows: list[Row]) -> str:
 def _headline_cpu(rows: list[Row]) -> str:
     speedups = [speedup(row, ["flax"]) for row in rows]
     span = f"{min(speedups):.1f} to {max(speedups):.1f}×"
-    return f"A CPU gains little: on two cores, the layers train {span} as fast as Flax."
+    return f"On two CPU cores, the layers train {span} as fast as Flax."
 
 
 def _if_measured(rows: list[Row], write: Callable[[list[Row]], str]) -> str:

@@ -142,19 +142,22 @@ def _time(case: Case, prepared: dict[str, list[Prepared]]) -> dict[str, Figures]
 
 
 def _work(
-    cases: list[Case], queue: "SimpleQueue[int | None]", parent: Connection, warm_up: bool, deadline: float
+    cases: list[Case], queue: "SimpleQueue[int | None]", parent: Connection, jobs: int, warm_up: bool, deadline: float
 ) -> None:
     """A worker process, which compiles some cases and then times them.
 
     The worker takes indices of cases from the queue until it gets `None`, and sends its parent the list of those that
     it has prepared. When the parent answers, the worker sends each case's index and figures, and finally `None`.
     """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // jobs))  # PyTorch's threads spin, and crawl when they outnumber the cores.
     if warm_up:
         _prepare(Case(Shape("gru", 2, 2, 2), ("jaxgru", "flax")))
     prepared = {}
     for index in iter(queue.get, None):
         if time.time() < deadline:
             prepared[index] = _prepare(cases[index], deadline)
+    torch.set_num_threads(threads)
     parent.send(list(prepared))
     parent.recv()
     for index, ready in prepared.items():
@@ -183,7 +186,7 @@ def measure(cases: list[Case], jobs: int, warm_up: bool, seconds: float) -> Iter
     workers = []
     for _ in range(jobs):
         worker, parent = context.Pipe()
-        context.Process(target=_work, args=(cases, queue, parent, warm_up, deadline), daemon=True).start()
+        context.Process(target=_work, args=(cases, queue, parent, jobs, warm_up, deadline), daemon=True).start()
         parent.close()
         workers.append(worker)
 
