@@ -57,7 +57,7 @@ def test_every_step_is_exact_as_written_and_as_a_layer(cell, seeds):
 
 @pytest.mark.parametrize("cell", RECURRENCES)
 def test_every_step_is_exact_when_wrapped(cell, monkeypatch):
-    monkeypatch.setenv("JAXGRU_IMPLEMENTATION", "xla")  # By default, `accelerate` rewrites nothing on a CPU.
+    monkeypatch.setenv("JAXGRU_IMPLEMENTATION", "xla")  # By default, a CPU leaves so small a scan alone.
     assert step_errors(cell, ["wrapped"]) == pytest.approx([0], abs=1e-5)
 
 
