@@ -36,7 +36,7 @@ def test_the_code_runs(page):
 
 
 def test_the_migration_page_keeps_the_results_of_a_rewritten_scan(hopper):
-    """On a CPU, `accelerate` may leave the page's scan alone. Here it is traced as for a GPU, with random biases too."""
+    """On a CPU, `accelerate` may leave the scan alone. Here it is traced as for a GPU, with random biases too."""
     imports, keep_your_code, *_ = code_of(MIGRATING)
     names = {"__name__": "__main__"}
     exec(imports + keep_your_code, names)

@@ -92,9 +92,10 @@ def run(spec: Spec, length: int, weights: Weights, inputs: Inputs) -> tuple[Outp
 
     if length == inputs.xs.shape[0]:
         sequences = project(inputs.xs), inputs.extras.per_step
-        carry, (ys, stored) = lax.scan(step, inputs.carry, sequences, reverse=spec.reverse)
+        carry, written = lax.scan(step, inputs.carry, sequences, reverse=spec.reverse)
     else:
-        carry, (ys, stored) = _in_chunks(spec, length, inputs, project, step)
+        carry, written = _in_chunks(spec, length, inputs, project, step)
+    ys, stored = written
 
     results = cell.forward.results.unflatten(cell.forward.program.outputs)
     stored_states = dict(zip(results.states, stored.state, strict=True))
