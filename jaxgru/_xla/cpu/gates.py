@@ -8,7 +8,7 @@ import functools
 import operator
 from typing import Any, NamedTuple
 
-from jax import Array
+from jax import Array, lax
 
 from jaxgru._cell import blocks
 from jaxgru._cell.cell import Cell, Gates
@@ -23,12 +23,12 @@ class Group(NamedTuple):
 
     Attributes:
         width: That of all its gates together.
-        input_columns: Its place among the gates that the input feeds, if the input feeds it.
+        input_start: Its first column among the gates that the input feeds, if the input feeds it.
         stage: The position of the stage that feeds it, if one does.
     """
 
     width: int
-    input_columns: slice | None
+    input_start: int | None
     stage: int | None
     w_ih: Array | None
     dw_ih: Array | None
@@ -41,12 +41,12 @@ def groups_of(cell: Cell, weights: Weights, dweights: Weights) -> list[Group]:
 
     def group(width: int, input_start: int | None, stage: int | None = None, stage_start: int = 0) -> Group:
         def columns(x: Array | None, start: int | None) -> Array | None:
-            return None if x is None or start is None else x[..., start : start + width]
+            return None if x is None or start is None else _columns(x, start, width)
 
         dw_hh, db_hh = (None, None) if stage is None else (dweights.w_hh[stage], dweights.b_hh[stage])
         return Group(
             width=width,
-            input_columns=None if input_start is None else slice(input_start, input_start + width),
+            input_start=input_start,
             stage=stage,
             w_ih=columns(weights.w_ih, input_start),
             dw_ih=columns(dweights.w_ih, input_start),
@@ -72,8 +72,8 @@ def tangent(spec: Spec, group: Group, xs: Array, dxs: Array | None, operands: Ar
     """The part of a group's tangent that does not pass through the operands."""
     times = functools.partial(matmul.times, precision=spec.problem.precision)
     terms = []
-    if dxs is not None and group.input_columns is not None:
-        terms.append(dxs[..., group.input_columns] if group.w_ih is None else times(dxs, group.w_ih))
+    if dxs is not None and group.input_start is not None:
+        terms.append(_columns(dxs, group.input_start, group.width) if group.w_ih is None else times(dxs, group.w_ih))
     if group.dw_ih is not None:
         terms.append(times(xs, group.dw_ih))
     if group.stage is not None and group.dw_hh is not None:
@@ -90,11 +90,16 @@ def as_gates(cell: Cell, groups: list[Group], tangents: list[Array | None], stat
     apart = {}
     for group, given in zip(groups, tangents, strict=True):
         tiles = scan_driver.zeros(state, group.width) if given is None else given
-        if group.input_columns is None:
+        if group.input_start is None:
             apart[group.stage] = tiles
         else:
             of_inputs.append(tiles)
     return Gates(join(of_inputs), tuple(map(apart.get, range(len(cell.stages)))))
+
+
+def _columns(x: Array, start: int, width: int) -> Array:
+    """Older jax would make a gather of an index, on which `checkify` fails inside a `jax.checkpoint`."""
+    return lax.slice_in_dim(x, start, start + width, axis=-1)
 
 
 def _sum(*terms: Array | None) -> Array | None:
