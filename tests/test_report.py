@@ -9,7 +9,7 @@ from benchmarks.sections import SECTIONS
 
 FIGURES = {"error": 1e-4, "temporary_mib": 8.0, "compile_s": 1.0, "acting_ms": 1.0, "final_return": 1.0}
 TIMES = {"jaxgru": 1.0, report.ADA: 2.0, "wrapped": 1.25, "converted": 1.0, "xla": 8.0, "remat": 1.5}
-TIMES |= {"flax": 20.0, "tuned": 8.0, "torch": 4.0, "written": 10.0, "unrolled": 5.0}
+TIMES |= {"flax": 20.0, "tuned": 8.0, "torch": 4.0, "written": 10.0, "unrolled": 5.0, report.WRAPPED_ON_ADA: 2.5}
 
 
 @pytest.fixture
