@@ -40,7 +40,7 @@ def test_every_block_is_filled_or_says_that_it_was_not_measured(record):
     assert "| GRU (128, 32, 128) | 2.000 | 2.00× | 1.0e-04 | 8.000 | 0.50× | 1.0e-04 |" in blocks["cards"]
     assert "| GRU (128, 32, 128) | 1.250 | 16.00× | 1.25× | 1.25× | 1.00× | 1.0e-04 |" in blocks["accelerate"]
     assert "| 32 | Flax, accelerated | 419,430,400 | 16.0× |" in blocks["ppo"]
-    scans = "10.00 | 5.00 | 1.250 | 8.00× | 1.0e-04 | 1.0e-04"
+    scans = "10.00 | 5.00 | 1.250 | 8.00× | 1.0e-04 | 1.0e-04 | 4.00× | 1.0e-04"
     assert f"| Projected LSTM (128, 32, 256, 512), P = 256 | {scans} | 1.000 | 1.0e-04 |" in blocks["steps"]
     assert f"| Leaky neuron (256, 128, 128, 256) | {scans} |  |  |" in blocks["steps"]
 
