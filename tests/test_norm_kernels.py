@@ -42,7 +42,6 @@ def emulated(function):
         ("heads", 256, ThroughGlobalMemory(8, 32, 8, 8, 8, 2), GLOBAL),
         ("heads", 80, None, CLUSTER),
         ("heads", 256, InCluster(4, 64, 8, 2, 12, 2), CLUSTER),
-        ("heads", 144, InCluster(2, 64, 8, 2, 12, 2, sections=2), CLUSTER),
         ("world model", 256, InCluster(4, 64, 8, 3, 32, 2), CLUSTER),
         ("world model", 96, EIGHT_BLOCKS, GLOBAL),
         ("world model", 96, PerStep(), PER_STEP),
@@ -56,6 +55,17 @@ def test_in_the_emulator(emulator, force, name, hidden, kernel, launched):
     got = in_the_kernels(emulated, network, args)
     assert kinds(emulator) == launched
     assert_close(got, in_float64(network, args), tolerance("pallas"))
+
+
+def test_sections_with_a_set_of_weights_for_each_example_in_the_emulator(emulator, force):
+    force(InCluster(2, 64, 8, 2, 12, 2, sections=2))
+    network = NETWORKS["heads"]
+    w, *rest = network.arguments(2, 3, 144, np.float32)
+    args = jax.tree.map(lambda x: np.stack([x, x[::-1]]), w), *rest
+    run = jax.vmap(network, (0, None, None, None, None))
+    got = in_the_kernels(emulated, run, args)
+    assert kinds(emulator) == CLUSTER
+    assert_close(got, in_float64(run, args), tolerance("pallas"))
 
 
 def test_a_block_alone_takes_each_member_through_each_reduction_in_the_emulator(emulator, force):
