@@ -70,6 +70,7 @@ PASSENGERS = {
     "crossed bounds": (lambda n, h, w, position: lax.clamp(position, n + 1, np.int32(2)), NUMBERS, [LOOP]),
     "a weak counter": (lambda n, *_: n + 1, 0, [SCAN]),
     "a weak sum": (lambda total, *_: total + 0.5, 0.0, [LOOP]),
+    "a buffer without slots": (lambda buffer, h, *_: jnp.concatenate([buffer, h[None]])[1:], XS[:0], []),
     "a constant": (lambda *_: np.int32(3), np.int32(1), [DELAY]),
     "transposed keys": (lambda key, *_: folded(key.T, NUMBERS).T, keys(N, N), [SCAN]),
     "one key for all rows": (
@@ -121,6 +122,14 @@ def test_a_buffer_that_is_rearranged_at_random(seed):
 def test_no_steps():
     network = beside_a_layer(lambda last, h, *_: h)
     assert_same(network, W, H, H, XS[:0], parts=[])
+
+
+def test_an_empty_state_hides_no_obstacle():
+    def network(w, h, empty, xs):
+        return lax.scan(lambda carry, x: ((jnp.sort(elman(w[0], carry[0], x)), 2 * carry[1]), None), (h, empty), xs)
+
+    with pytest.raises(ValueError, match="a sort"):
+        jaxgru.accelerate(network, strict=True)(W, H, H[:, :0], XS)
 
 
 def test_no_inputs():

@@ -54,6 +54,10 @@ class Value(_Dependent):
     index: int = 0
     constant: ArrayLike | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return 0 in getattr(self.aval, "shape", ())
+
 
 def sharded_axes(value: Value) -> list[int]:
     """The axes along which a mesh with explicit axes splits a value."""

@@ -26,12 +26,12 @@ _numbers = itertools.count()  # All bodies count together, because the parts of 
 
 def flatten(scan: JaxprEqn, unrolls: Unrolls = lambda _: False, restates: Restates = restate.restated) -> Body:
     body = _flatten(scan, unrolls, restates, untouched=())
-    untouched = [i for i, old in enumerate(body.carry) if old is body.new_carry[i]]
+    untouched = [i for i, old in enumerate(body.carry) if old is body.new_carry[i] or old.is_empty]
     return _flatten(scan, unrolls, restates, untouched) if untouched else body
 
 
 def _flatten(scan: JaxprEqn, unrolls: Unrolls, restates: Restates, untouched: Collection[int]) -> Body:
-    """`untouched` has the positions in the carry of the arrays that each step hands on as they are."""
+    """`untouched` has the positions in the carry of the arrays that no step changes."""
     closed = _compat.body_of(scan)
     avals = _compat.avals(_compat.opened(closed)[0].invars)
     constant_count, carry_count = _compat.scan_counts(scan)
@@ -42,10 +42,11 @@ def _flatten(scan: JaxprEqn, unrolls: Unrolls, restates: Restates, untouched: Co
     flattener = Flattener(unrolls, restates)
     arguments = [new_value(*pair, differentiable=True) for pair in zip(avals, dependences, strict=True)]
     results = flattener.inline(closed, arguments, callers=(), has_users_lines=True)
+    carry = arguments[constant_count : constant_count + carry_count]
     return Body(
         arguments=arguments,
-        carry=arguments[constant_count : constant_count + carry_count],
-        new_carry=results[:carry_count],
+        carry=carry,
+        new_carry=[old if i in untouched else results[i] for i, old in enumerate(carry)],
         ys=results[carry_count:],
         effects=flattener.effects,
         checkpointed=flattener.checkpointed,

@@ -79,19 +79,19 @@ def judge(scan: JaxprEqn, holds_a_layer: Callable[[JaxprEqn], bool], unrolls: Un
         holds_a_layer: Says whether an equation in the scan has a recurrent network's loop over time in it.
         unrolls: Says whether a scan in it may be a loop over layers.
     """
-    verdict = _as_cells(scan, holds_a_layer, unrolls)
-    if verdict.is_a_cell or not verdict.has_recurrent_matmul:
+    body = flatten(scan)
+    verdict = _as_cells(scan, body, holds_a_layer, unrolls)
+    if verdict.is_a_cell:
         return verdict
+    if not verdict.has_recurrent_matmul:
+        is_empty = any(x.is_empty for x in body.carry)
+        return Verdict(obstacle="its carry is empty", is_empty=True) if is_empty else verdict
     if any(map(holds_a_layer, _compat.equations_in(scan))):  # That layer is rewritten where it stands.
         return verdict
     return verdict._replace(plan=plan_for(flatten(scan, restates=restated_if_faster)))
 
 
-def _as_cells(scan: JaxprEqn, holds_a_layer: Callable[[JaxprEqn], bool], unrolls: Unrolls) -> Verdict:
-    body = flatten(scan)
-    if any(0 in getattr(state.aval, "shape", ()) for state in body.old_states):
-        return Verdict(obstacle="its carry is empty", is_empty=True)
-
+def _as_cells(scan: JaxprEqn, body: Body, holds_a_layer: Callable[[JaxprEqn], bool], unrolls: Unrolls) -> Verdict:
     has_a_loop_over_layers = any(op.name == "scan" and unrolls(op.eqn) for op in body.path())
     split_scan = _split(
         flatten(scan, unrolls) if has_a_loop_over_layers else body, holds_a_layer, has_a_loop_over_layers
