@@ -85,7 +85,7 @@ def _for_sequence(problem: Problem, device: Device, backward: bool) -> SequenceK
     if not problem.cell.stages:
         return WithoutExchange.serving(problem, device, backward)
     in_cluster = tuning.in_one_cluster(problem, device, backward)
-    if in_cluster and (in_cluster.blocks <= 2 or in_cluster.waves(problem, device) == 1):
+    if in_cluster and (in_cluster.blocks <= 2 or in_cluster.card_fills(problem, device) == 1):
         return in_cluster
     kernels: list[SequenceKernel] = [in_cluster] if in_cluster else []
     kernels += [*tuning.through_global_memory(problem, device, backward), PerStep(problem.exact)]

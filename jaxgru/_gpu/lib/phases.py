@@ -31,6 +31,10 @@ class Phase(NamedTuple):
     written: Nodes
     live: Nodes
 
+    @property
+    def results(self) -> Nodes:
+        return (*self.ends_with, *self.written, *self.live)
+
 
 class Phases(NamedTuple):
     """A step's phases, and what a kernel that looks ahead does for them during the step before.

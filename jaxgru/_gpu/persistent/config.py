@@ -191,7 +191,7 @@ class Persistent(ABC):
             return 0
         return ceil_div(2 * self.vector * len(cell.extras.constants) + 16, 4)
 
-    def waves(self, problem: Problem, device: Device) -> int:
+    def card_fills(self, problem: Problem, device: Device) -> int:
         """How many times over the groups fill the card."""
         groups = problem.sets * self.sections * ceil_div(problem.rows, self.rows)
         return ceil_div(groups, max(self.groups_at_once(device), 1))
@@ -199,7 +199,7 @@ class Persistent(ABC):
     def microseconds(self, problem: Problem, device: Device, backward: bool) -> float:
         """One step's time, by a fit to an H200 that is mostly within 20%. Only its order among kernels matters."""
         cell = sections.of_cell(problem.cell, self.sections)
-        return self.waves(problem, device) * self._one_wave_microseconds(cell, backward)
+        return self.card_fills(problem, device) * self._one_fill_microseconds(cell, backward)
 
     @abstractmethod
-    def _one_wave_microseconds(self, cell: Cell, backward: bool) -> float: ...
+    def _one_fill_microseconds(self, cell: Cell, backward: bool) -> float: ...

@@ -314,7 +314,7 @@ class Exchanging(Persistent):
         every = [Reduction(op.name, op.param, self.row_layout) for op in program.reductions]
         return [reduction for reduction in every if reduction.needs_a_board]
 
-    def _one_wave_microseconds(self, cell: Cell, backward: bool) -> float:
+    def _one_fill_microseconds(self, cell: Cell, backward: bool) -> float:
         fragments = sum(self.split(matmul, backward).fragments for matmul in cell.stages)
         instructions = fragments * self.n_tiles * (1.5 if self.exact else 1)
         of_stages = sum(self.exchange_microseconds(matmul, backward) for matmul in cell.stages)

@@ -32,7 +32,7 @@ def _for_each_set(problem: Problem, device: Device, backward: bool) -> Persisten
     for config in _thinnest_first(problem, backward):
         if config.runs_on(device):
             widest_so_far = _fitted(config, problem, device, backward) or widest_so_far
-            if widest_so_far and widest_so_far.waves(problem, device) == 1:
+            if widest_so_far and widest_so_far.card_fills(problem, device) == 1:
                 break
     return widest_so_far
 

@@ -51,5 +51,5 @@ class WithoutExchange(Persistent):
     def groups_at_once(self, device: Device) -> int:
         return _BLOCKS_ON_AN_SM * device.sms // self.blocks
 
-    def _one_wave_microseconds(self, cell: Cell, backward: bool) -> float:
+    def _one_fill_microseconds(self, cell: Cell, backward: bool) -> float:
         return 0.2

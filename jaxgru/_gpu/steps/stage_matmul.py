@@ -12,8 +12,7 @@ from jaxgru._cell.loop import Loop, Stage
 from jaxgru._cell.problem import Arrays
 from jaxgru._gpu.lib import ptx, scaling, threads, turing
 from jaxgru._gpu.lib.memory import Place, Table, round_up
-
-VECTOR = 4  # The number of adjacent units in each thread.
+from jaxgru._gpu.steps.row_work import VECTOR
 
 
 class StageMatmul:
