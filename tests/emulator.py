@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgru._gpu.lib import ptx, threads
+from jaxgru._gpu.lib.tile_product import LAUNCHED_WARPS, TILE_ROWS, WORKING_WARPS
 
 
 @dataclass
@@ -38,7 +39,8 @@ class Emulator:
                 monkeypatch.setattr(threads if hasattr(threads, name) else ptx, name, getattr(self, name))
         return self
 
-    def launch(self, body, inputs, updated, outputs, scratch, *, clusters, blocks, warps, name, exact=False):
+    def launch(self, body, inputs, updated, outputs, scratch, *, clusters, blocks, warps, name, exact=False, tiers=1):
+        blocks *= tiers
         self.launched.append(name.split("_", 2)[2])
         index = np.arange(clusters * blocks * warps * 32, dtype=np.int32)[:, None]
         self._threads, self._blocks, self._block = len(index), blocks, index // (32 * warps)
@@ -79,6 +81,26 @@ class Emulator:
         outer, self._running = self._running, self._running & np.asarray(condition)
         results, self._running = body(), outer
         return jax.tree.map(lambda new, old: jnp.where(condition, new, old), results, otherwise)
+
+    def with_product(self, product, work):
+        """The blocks that share a fetch must agree on what it is, as each of them gets only a part from memory."""
+        row_tiles, column_tiles = (
+            self._each(x).reshape(len(self._shared), -1)[:, 0] for x in (product.row_tile, product.column_tile)
+        )
+        assert (np.diff(row_tiles.reshape(-1, *product.cluster), axis=2) == 0).all()
+        assert (np.diff(column_tiles.reshape(-1, *product.cluster), axis=1) == 0).all()
+
+        def multiply():
+            operand = product.operand.data.reshape(-1, TILE_ROWS, product.chunks, product.depth)[row_tiles]
+            factors = product.factors.data.reshape(product.chunks, -1, TILE_ROWS)[:, row_tiles]
+            weights = product.weights.data.reshape(-1, product.columns, product.chunks, product.depth)[column_tiles]
+            sums = np.full((len(self._shared), *product.sums.shape), np.nan, np.float32)
+            sums[..., : product.columns] = np.einsum("brck,bnck,cbr->brn", operand, weights, factors, dtype=np.float32)
+            data = sums.reshape(len(sums), -1).view(np.uint8)
+            self._shared[:, product.sums.address :][:, : data.shape[1]] = data
+
+        warp = np.arange(self._threads)[:, None] // 32 % LAUNCHED_WARPS
+        self.when(warp < WORKING_WARPS, partial(work, multiply))
 
     def _live(self, when):
         return (self._running & self._each(True if when is None else when))[:, 0]
