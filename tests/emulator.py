@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgru._gpu.lib import ptx, threads
-from jaxgru._gpu.lib.tile_product import LAUNCHED_WARPS, TILE_ROWS, WORKING_WARPS
 
 
 @dataclass
@@ -39,8 +38,7 @@ class Emulator:
                 monkeypatch.setattr(threads if hasattr(threads, name) else ptx, name, getattr(self, name))
         return self
 
-    def launch(self, body, inputs, updated, outputs, scratch, *, clusters, blocks, warps, name, exact=False, tiers=1):
-        blocks *= tiers
+    def launch(self, body, inputs, updated, outputs, scratch, *, clusters, blocks, warps, name, exact=False):
         self.launched.append(name.split("_", 2)[2])
         index = np.arange(clusters * blocks * warps * 32, dtype=np.int32)[:, None]
         self._threads, self._blocks, self._block = len(index), blocks, index // (32 * warps)
@@ -82,26 +80,6 @@ class Emulator:
         results, self._running = body(), outer
         return jax.tree.map(lambda new, old: jnp.where(condition, new, old), results, otherwise)
 
-    def with_product(self, product, work):
-        """The blocks that share a fetch must agree on what it is, as each of them gets only a part from memory."""
-        row_tiles, column_tiles = (
-            self._each(x).reshape(len(self._shared), -1)[:, 0] for x in (product.row_tile, product.column_tile)
-        )
-        assert (np.diff(row_tiles.reshape(-1, *product.cluster), axis=2) == 0).all()
-        assert (np.diff(column_tiles.reshape(-1, *product.cluster), axis=1) == 0).all()
-
-        def multiply():
-            operand = product.operand.data.reshape(-1, TILE_ROWS, product.chunks, product.depth)[row_tiles]
-            factors = product.factors.data.reshape(product.chunks, -1, TILE_ROWS)[:, row_tiles]
-            weights = product.weights.data.reshape(-1, product.columns, product.chunks, product.depth)[column_tiles]
-            sums = np.full((len(self._shared), *product.sums.shape), np.nan, np.float32)
-            sums[..., : product.columns] = np.einsum("brck,bnck,cbr->brn", operand, weights, factors, dtype=np.float32)
-            data = sums.reshape(len(sums), -1).view(np.uint8)
-            self._shared[:, product.sums.address :][:, : data.shape[1]] = data
-
-        warp = np.arange(self._threads)[:, None] // 32 % LAUNCHED_WARPS
-        self.when(warp < WORKING_WARPS, partial(work, multiply))
-
     def _live(self, when):
         return (self._running & self._each(True if when is None else when))[:, 0]
 
@@ -132,16 +110,26 @@ class Emulator:
         assert ((rows * span.ref.shape[1] + columns - element)[live] % per_piece == 0).all(), "misaligned"
         return live, (rows[live], columns[live])
 
+    def _in_each_array(self, span):
+        """For each array that the span may be in, the span of the threads that pick it."""
+        if not isinstance(span.ref, ptx.OneOf):
+            return [span]
+        refs, which = span.ref
+        assert np.isin(self._each(which)[self._running], list(refs)).all()
+        return [span._replace(ref=ref, extent=np.where(which == key, span.extent, 0)) for key, ref in refs.items()]
+
     def load_global(self, span, n):
-        live, index = self._global(span, n)
-        values = np.zeros(live.shape, span.ref.dtype)
-        values[live] = span.ref.data[index]
+        values = np.zeros((self._threads, n), span.ref.dtype)
+        for part in self._in_each_array(span):
+            live, index = self._global(part, n)
+            values[live] = part.ref.data[index]
         return jnp.asarray(values)
 
     def store_global(self, span, value):
         assert value.dtype == span.ref.dtype
-        live, index = self._global(span, value.shape[1])
-        span.ref.data[index] = np.asarray(value)[live]
+        for part in self._in_each_array(span):
+            live, index = self._global(part, value.shape[1])
+            part.ref.data[index] = np.asarray(value)[live]
 
     def fetch(self, span, n, address, offset, when=None):
         value = self.load_global(span, n)

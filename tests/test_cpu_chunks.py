@@ -9,7 +9,8 @@ import pytest
 from jax import lax
 
 import jaxgru
-from jaxgru._xla.cpu import chunks, matmul
+from jaxgru._xla.cpu import chunks, matmul, stages
+from tests import peephole
 from tests.problems import GRU, LSTM, assert_close, draw, expected, pull_back
 from tests.same_function import randomised
 from tests.test_derivatives import check, grad_of_grad, jvp
@@ -52,9 +53,31 @@ def test_values_and_gradients(in_chunks_of, cell, steps, length, reverse, scans)
     assert set(seen) == scans
 
 
+@pytest.fixture
+def by_gate(monkeypatch):
+    """Every dense stage counts as wide."""
+    monkeypatch.setattr(stages, "WIDE", 0)
+
+
+def test_a_wide_stage_has_a_matmul_for_each_gate(in_chunks_of, by_gate, cell):
+    in_chunks_of(2)
+    problem = draw(cell, 4, rows=3, features=2, hidden=5)
+    lowered = jax.jit(partial(pull_back, cell.layer)).lower(problem.nan_padded())
+    products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
+    assert not [line for line in products if "x10x" in line or f"x{cell.gates * 5}x" in line]
+    assert_close(lowered.compile()(problem.nan_padded()), expected(problem), 1e-5)
+
+
+def test_three_wide_stages_of_two_widths(in_chunks_of, by_gate):
+    in_chunks_of(2)
+    problem = peephole.draw(4, 3, 6, stages=3)
+    assert_close(jax.jit(partial(peephole.pull_back, implementation="xla"))(problem), peephole.expected(problem), 1e-5)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("derivative", [jvp, grad_of_grad])
-def test_other_derivatives(in_chunks_of, derivative):
+@pytest.mark.parametrize(("derivative", "wide"), [(jvp, stages.WIDE), (grad_of_grad, stages.WIDE), (grad_of_grad, 0)])
+def test_other_derivatives(in_chunks_of, monkeypatch, derivative, wide):
+    monkeypatch.setattr(stages, "WIDE", wide)
     seen = in_chunks_of(2)
     check(derivative, GRU, GRU.layer, "xla", absent=["lengths"])
     assert set(seen) == {(6, 2)}

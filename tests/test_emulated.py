@@ -9,10 +9,11 @@ import pytest
 from jaxgru._gpu.persistent.between_warps import BetweenWarps
 from jaxgru._gpu.persistent.in_cluster import InCluster
 from jaxgru._gpu.persistent.through_global_memory import ThroughGlobalMemory
+from jaxgru._gpu.steps import stage_matmul
 from jaxgru._gpu.steps.large_step import LargeStep
 from jaxgru._gpu.steps.per_step import PerStep
 from tests import oracle, peephole
-from tests.problems import GRU, LSTM, assert_close, assert_equal, draw, in_float64, pull_back, solve, tolerance
+from tests.problems import GRU, LSTM, assert_close, assert_equal, draw, in_float64, pull_back, solve, stack, tolerance
 
 CLUSTER, GLOBAL = ["forward", "backward"], ["global_forward", "global_backward"]
 PER_STEP = ["per_step_forward", "per_step_backward"]
@@ -74,6 +75,18 @@ def test_a_block_that_gives_up_on_its_group_gets_the_same_bits_alone(emulator, f
         emulator.impatient = True
         assert_equal(run(), together)
     assert emulator.signals - signals == 2 * signals > 0  # It takes each member through each step twice.
+
+
+@pytest.mark.parametrize("fills_the_card", [False, True], ids=["a product for each gate", "one product"])
+def test_sets_of_weights_step_by_step(emulator, force, monkeypatch, fills_the_card):
+    """Each set's rows are padded for the matmul."""
+    force(PerStep())
+    monkeypatch.setattr(stage_matmul, "FILLS_THE_CARD", 0 if fills_the_card else 2**30)
+    problems = [draw(GRU, 2, 3, 3, 6, seed=seed) for seed in range(2)]
+    with jax.disable_jit():
+        got = jax.vmap(partial(pull_back, GRU.layer, implementation="pallas"))(stack(problems))
+    assert kinds(emulator) == PER_STEP
+    assert_close(got, stack([in_float64(partial(solve, GRU.layer), each) for each in problems]), tolerance("pallas"))
 
 
 def test_the_large_step(emulator, force):

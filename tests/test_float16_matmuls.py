@@ -35,6 +35,7 @@ TF32 = 2e-3
 def at_any_size(monkeypatch):
     """Takes float16 for the smallest problems."""
     monkeypatch.setattr(float16, "suits", lambda *_: True)
+    monkeypatch.setattr(float16, "takes_projection", lambda _: True)
     monkeypatch.setattr(path, "_is_large", lambda _: True)
     jax.clear_caches()
     yield
@@ -46,12 +47,13 @@ def narrowings(launches, monkeypatch):
     """Puts a stand-in for the narrowing kernel too, and lists the (sets, rows) that it takes."""
     seen = []
 
-    def narrow_rows(name, x, valid=None, least=None):
+    def narrow_rows(name, x, valid=None, least=None, rows_multiple=1):
+        seen.append(x.shape[:2])
         x = x if valid is None else jnp.where(valid, x, 0)
+        x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % rows_multiple), (0, 0)])
         scale, inverse = scaling.factors(
             jnp.abs(x).max(-1, keepdims=True).clip(None if least is None else least * 2**14)
         )
-        seen.append(x.shape[:2])
         return jnp.pad(x * scale, [(0, 0), (0, 0), (0, -x.shape[-1] % 16)]).astype("float16"), inverse
 
     monkeypatch.setattr(narrowing, "narrow_rows", narrow_rows)
@@ -121,13 +123,14 @@ def test_the_narrowing_kernel_on_rows_that_take_a_block(emulator):
     rng, valid = np.random.default_rng(0), np.array([[1, 0, 1], [1, 1, 0]], bool)[..., None]
     sizes = np.float32(10) ** rng.integers(-30, 30, (2, 3, 1)).astype("f")
     x = sizes * rng.standard_normal((2, 3, WIDEST_FOR_A_WARP + 5), np.float32)
-    narrow_it = partial(narrow_rows, "jaxgru_gru_narrow", jnp.asarray(x), jnp.asarray(valid))
+    narrow_it = partial(narrow_rows, "jaxgru_gru_narrow", jnp.asarray(x), jnp.asarray(valid), rows_multiple=8)
     padded, own = np.pad(valid * x / sizes, [(0, 0), (0, 0), (0, 11)]), narrow_it()
-    least = own[1] * np.float32([1, 0.25, 4])[:, None]
+    least = own[1] * np.float32([1, 0.25, 4, 1, 1, 1, 1, 1])[:, None]
     shared = narrow_it(least=least)
     np.testing.assert_array_equal(shared[1], np.maximum(own[1], least))
     for got, factors in (own, shared):
-        np.testing.assert_allclose(np.float32(got) * (factors / sizes), padded, rtol=2**-11 + 1e-6)
+        np.testing.assert_allclose(np.float32(got[:, :3]) * (factors[:, :3] / sizes), padded, rtol=2**-11 + 1e-6)
+        np.testing.assert_array_equal(got[:, 3:], np.zeros((2, 5, padded.shape[-1])))
 
 
 def check_gates_of_unlike_sizes(gradients, summed, inputs_apart, recurrent_apart, rows=12, hidden=5):
@@ -265,7 +268,7 @@ def test_on_a_mesh(narrowed, how):
         ((64, 128, 264, 256), {}, True),
         ((64, 128, 264, 256), {"precision": "highest"}, False),
         ((64, 32, 264, 256), {}, False),
-        ((65, 129, 264, 256), {}, False),
+        ((65, 129, 264, 256), {}, True),
         ((64, 128, 256, 256), {}, False),
         ((128, 256, 512, 512), {}, False),
         ((128, 256, 520, 520), {}, True),

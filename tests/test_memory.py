@@ -63,7 +63,7 @@ def test_remat_saves_memory_on_a_long_sequence():
     [((100, 1200, 128, 128), False, 4.7), ((300, 400, 256, 256), True, 5.5), ((30, 640, 1024, 1024), False, 5.8)],
     ids=["many rows", "packed", "per step, in float16"],
 )
-def test_training_holds_little_but_the_residuals(shape, ragged, most):
+def test_training_holds_little_but_the_residuals(device, shape, ragged, most):
     """`most` counts temporary arrays of T × B × H.
 
     A GRU saves five, and the copies in float16 add one. Unless the rows are packed, `dxs` takes the place of one.
@@ -75,7 +75,9 @@ def test_training_holds_little_but_the_residuals(shape, ragged, most):
         return ys, pullback(dys)
 
     lengths = jax.ShapeDtypeStruct(shape[1:2], "int32") if ragged else None
-    analysis = jax.jit(train).lower(params, xs, lengths, xs).compile().memory_analysis()
+    # XLA has no Triton matmuls for Turing. Under `JAXGRU_TARGET` it would take a newer card's, which pad operands.
+    options = {"xla_gpu_enable_triton_gemm": False} if device.is_turing else {}
+    analysis = jax.jit(train).lower(params, xs, lengths, xs).compile(options).memory_analysis()
     assert analysis.temp_size_in_bytes < most * 4 * xs.size
 
 

@@ -32,15 +32,14 @@ from jaxgru._gpu.persistent import kernel as persistent
 from jaxgru._gpu.persistent import tuning, without_exchange
 from jaxgru._gpu.persistent.config import Persistent
 from jaxgru._gpu.persistent.without_exchange import WithoutExchange
-from jaxgru._gpu.steps import fused_step, large_step, per_step, single_step, tiled_step
+from jaxgru._gpu.steps import fused_step, large_step, per_step, single_step
 from jaxgru._gpu.steps.fused_step import FusedStep
 from jaxgru._gpu.steps.large_step import LargeStep
 from jaxgru._gpu.steps.per_step import PerStep
-from jaxgru._gpu.steps.tiled_step import TiledStep
 
 Tree = TypeVar("Tree")
 SequenceKernel = Persistent | PerStep
-Kernel = SequenceKernel | TiledStep | FusedStep | LargeStep
+Kernel = SequenceKernel | FusedStep | LargeStep
 
 MAX_ROWS = 2**31 - 2**16  # Steps times batch rows. A row's index has 32 bits, with room for a ragged last block.
 MAX_STAGES = 16  # Each stage adds to the machine code, and to the time that it takes to compile.
@@ -153,15 +152,13 @@ def _forward(
 
 
 def backward(kernel: Kernel, path: MatmulPath, spec: Spec, w_hh: Arrays, at: Linearized[Outputs]) -> Gradients:
-    assert isinstance(kernel, SequenceKernel | TiledStep)
+    assert isinstance(kernel, SequenceKernel)
     return passes.backward(_sequence_driver(kernel), spec, *_in_whole_words(spec.cell, (w_hh, at)))
 
 
-def _sequence_driver(kernel: SequenceKernel | TiledStep) -> Driver:
+def _sequence_driver(kernel: SequenceKernel) -> Driver:
     if isinstance(kernel, Persistent):
         return functools.partial(persistent.run, kernel)
-    if isinstance(kernel, TiledStep):
-        return functools.partial(tiled_step.run, kernel)
     return functools.partial(per_step.run, kernel)
 
 

@@ -1,4 +1,4 @@
-"""What every kernel needs of Pallas' Mosaic GPU back end. Only this module and `wgmma` import that back end.
+"""All that the kernels need of Pallas' Mosaic GPU back end. It is the only module that imports that back end.
 
 It also reaches below Pallas, to pass values to inline PTX, so look here first when a new jax breaks the lowering tests.
 Older jax lacks the back end, so `bridge` and `threads` import this module only when a kernel is traced.
@@ -29,22 +29,20 @@ def kernel(
     scratch: object,
     *,
     clusters: int,
-    tiers: int,
     blocks: int,
     warps: int,
     name: str,
     exact: bool,
 ) -> Callable[[object], Any]:
     """The function from inputs to outputs that launches `body(inputs, outputs, scratch)`, on pytrees of refs."""
-    cluster = {axis: size for axis, size in (("tier", tiers), ("block", blocks)) if size > 1}
     launch = plgpu.kernel(
         body,
         out_type=[outputs],
         scratch_types=[jax.tree.map(lambda s: plgpu.SMEM(s.shape, s.dtype), scratch)],
         grid=(clusters,),
         grid_names=("cluster",),
-        cluster=tuple(cluster.values()),
-        cluster_names=tuple(cluster),
+        cluster=(blocks,) if blocks > 1 else (),
+        cluster_names=("block",) if blocks > 1 else (),
         num_threads=warps // 4,
         thread_name="warpgroup",
         kernel_name=name,

@@ -15,12 +15,28 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxgru._gpu.lib import turing
 from jaxgru._gpu.lib.bridge import as_word, asm, guarded, length
 from jaxgru._gpu.lib.bridge import shared_address as shared_address
+
+
+class OneOf(NamedTuple):
+    """The one of several global arrays of one dtype that has the key `which`, which is known only at run time."""
+
+    refs: dict[int, jax.Ref]
+    which: Array | int
+
+    @property
+    def dtype(self) -> np.dtype:
+        return next(iter(self.refs.values())).dtype
+
+
+def one_of(refs: dict[int, jax.Ref], which: Array | int) -> jax.Ref | OneOf:
+    return OneOf(refs, which) if len(refs) > 1 else next(iter(refs.values()))
 
 
 class Span(NamedTuple):
@@ -33,7 +49,7 @@ class Span(NamedTuple):
         piece: The number of bytes that one instruction accesses.
     """
 
-    ref: jax.Ref
+    ref: jax.Ref | OneOf
     row: Array
     column: Array
     offset: int
@@ -137,8 +153,9 @@ def await_fetches(pending: int) -> None:
 
 
 def _place(span: Span) -> tuple[Any, ...]:
-    """The four operands that locate a span at run time."""
-    return span.ref, span.row, span.column, span.extent
+    """The operands that locate a span at run time."""
+    array = (*span.ref.refs.values(), span.ref.which) if isinstance(span.ref, OneOf) else (span.ref,)
+    return *array, span.row, span.column, span.extent
 
 
 def _start(span: Span) -> int:
@@ -152,17 +169,28 @@ def _pieces(span: Span, place: Sequence[list[str]], words: list[str], access: Ca
     `access(piece's words, piece's first byte)` gives the text for one piece. That text can use two registers: `at` is
     the 64-bit address of `ref[row, column]`, and `p` is true if the piece starts within the span's extent.
     """
-    (base,), (row,), (column,), (extent,) = place
+    *array, row, column, extent = (word for (word,) in place)
     itemsize = span.ref.dtype.itemsize
-    row_bytes = span.ref.shape[1] * itemsize
     words_per_piece = span.piece // 4
-    code = f".reg .u64 at; .reg .pred p; mad.wide.u32 at, {row}, {row_bytes}, {base};"
+    code = f".reg .u64 at; .reg .pred p; {_at_row(span.ref, array, row)}"
     code += f" mad.wide.u32 at, {column}, {itemsize}, at;"
     for first in range(0, len(words), words_per_piece):
         byte = 4 * first
         code += f" setp.gt.s32 p, {extent}, {byte // itemsize}; "
         code += access(words[first : first + words_per_piece], byte)
     return code
+
+
+def _at_row(ref: jax.Ref | OneOf, array: list[str], row: str) -> str:
+    """The text that sets `at` to the address of a row. `array` holds the first registers of `_place`."""
+    if not isinstance(ref, OneOf):
+        return f"mad.wide.u32 at, {row}, {ref.shape[1] * ref.dtype.itemsize}, {array[0]};"
+    *bases, which = array
+    code = ".reg .u32 pitch; mov.u64 at, 0; mov.u32 pitch, 0;"
+    for (key, each), base in zip(ref.refs.items(), bases, strict=True):
+        code += f" setp.eq.s32 p, {which}, {key}; selp.u64 at, {base}, at, p;"
+        code += f" selp.u32 pitch, {each.shape[1] * ref.dtype.itemsize}, pitch, p;"
+    return f"{code} mad.wide.u32 at, {row}, pitch, at;"
 
 
 # Counters in global memory, by which blocks that share no cluster synchronise. A counter is the 32-bit word at a span's

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgru._gpu.lib.bridge import as_word, asm
-from jaxgru._gpu.lib.tile_product import TileProduct
 
 
 class Thread(NamedTuple):
@@ -45,11 +44,9 @@ def launch(
     warps: int,
     name: str,
     exact: bool = False,
-    tiers: int = 1,
 ) -> tuple[Any, Any]:
     """Runs `body(thread, inputs, updated, outputs, scratch)` on pytrees of refs; returns `(updated, outputs)`.
 
-    A cluster has `tiers` times `blocks` blocks, which are numbered tier by tier.
     Unless it is `exact`, functions such as `tanh` are the hardware's, which are about as accurate as TF32.
     """
     from jaxgru._gpu.lib import mosaic
@@ -58,13 +55,11 @@ def launch(
         def kernel(input_refs: Any, output_refs: Any, scratch_refs: Any) -> None:
             (index,) = asm(lambda out: f"mov.u32 {out[0]}, %tid.x;", [(jnp.int32, 1)])
             block = lax.axis_index("block") if blocks > 1 else jnp.int32(0)
-            if tiers > 1:
-                block += lax.axis_index("tier") * blocks
             thread = Thread(lax.axis_index("cluster"), block, index >> 5, index & 31)
             body(thread, input_refs, updated_refs, output_refs, scratch_refs)
 
         launch_on = mosaic.kernel(
-            kernel, outputs, scratch, clusters=clusters, tiers=tiers, blocks=blocks, warps=warps, name=name, exact=exact
+            kernel, outputs, scratch, clusters=clusters, blocks=blocks, warps=warps, name=name, exact=exact
         )
         return launch_on(_in_own_buffers(inputs))
 
@@ -86,16 +81,6 @@ def loop(start: Array | int, stop: Array | int, body: Callable[[Array, Any], Any
 def when(condition: Array | None, body: Callable[[], Any], otherwise: Any = None) -> Any:
     """`body()` in the threads where `condition` is true, or in all. It may wait only for those that run it too."""
     return body() if condition is None else lax.switch(as_word(condition), (lambda: otherwise, body))
-
-
-def with_product(product: TileProduct, work: Callable[[Callable[[], None]], None]) -> None:
-    """Runs `work(multiply)` in the first `WORKING_WARPS` of a block of `LAUNCHED_WARPS`. It needs sm_90.
-
-    `work` must call `multiply()` once. Those warps meet there, and the tile is then in `product.sums`.
-    """
-    from jaxgru._gpu.lib import wgmma
-
-    wgmma.with_product(product, work)
 
 
 def zeros(n: int) -> Array:

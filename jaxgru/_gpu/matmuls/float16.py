@@ -5,6 +5,7 @@ the other operand before it is scaled in turn. So each row of a sequence, and ea
 term loses precision only below 2**-29 of the largest in the sums of that row or feature.
 """
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,6 +18,9 @@ from jaxgru._gpu.lib import scaling
 from jaxgru._gpu.matmuls import narrowing
 from jaxgru._gpu.matmuls.arrays import MatmulPrimals, MatmulTangents
 
+# XLA cuts a long sum over rows into equal parts. It would copy both operands to pad them for that.
+_ROWS_MULTIPLE = 128
+
 
 def suits(problem: Problem, device: Device) -> bool:
     """Whether, with enough rows, a float32 problem's matmuls repay the passes that narrow their operands."""
@@ -25,9 +29,12 @@ def suits(problem: Problem, device: Device) -> bool:
     fits = max(features, cell.gate_columns) <= narrowing.MAX_WIDTH
     # Turing's float32 matmuls do not run on its tensor cores, so narrowing is repaid sooner there.
     is_wide = cell.input_width >= 256 and (max(features, cell.input_width) > 256 or device.is_turing)
-    # XLA would copy a float16 operand whose sizes are not multiples of 8.
-    is_aligned = all(size % 8 == 0 for size in (problem.steps * problem.rows, *cell.widths))
-    return fits and is_wide and is_aligned
+    return fits and is_wide
+
+
+def takes_projection(cell: Cell) -> bool:
+    """A float16 matmul is slow unless its result's width is a multiple of 8. A padded result would need a copy."""
+    return cell.input_gates * cell.input_width % 8 == 0
 
 
 def takes_gradients(cell: Cell) -> bool:
@@ -38,7 +45,7 @@ def _multiply(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
 
 
-def _narrow(cell: Cell, x: Array, **options: Array | None) -> tuple[Array, Array]:
+def _narrow(cell: Cell, x: Array, **options: Any) -> tuple[Array, Array]:
     return narrowing.narrow_rows(f"jaxgru_{cell.name.lower()}_narrow", x, **options)
 
 
@@ -72,25 +79,33 @@ def gradients(cell: Cell, wanted: MatmulTangents, given: MatmulPrimals, dgates: 
     """The barriers order the work so that each large array can have the memory of one that is no longer needed."""
     (stage,) = cell.stages
     wide = dgates.of_inputs
+    rows = wide.shape[1]
+    narrow_gates = functools.partial(_narrow, cell, valid=given.valid, rows_multiple=_ROWS_MULTIPLE)
     apart = least = None  # The gates that are apart, in float16, and their rows' factors.
     if wanted.w_hh[0] is not None and stage.apart:
-        (apart, least), wide = lax.optimization_barrier((_narrow(cell, dgates.apart[0], valid=given.valid), wide))
-    gates, factors = _narrow(cell, wide, valid=given.valid, least=least)
+        (apart, least), wide = lax.optimization_barrier((narrow_gates(dgates.apart[0]), wide))
+    gates, factors = narrow_gates(wide, least=least)
 
     def of_inputs(gates: Array) -> Array:
         if given.w_ih is None:
             return dgates.of_inputs
-        w, w_factors = _narrow(cell, given.w_ih)
-        return _multiply("snj,skj->snk", gates, w) * factors * w_factors.mT
+        w, w_factors = _narrow(cell, given.w_ih, rows_multiple=8)
+        dxs = _multiply("snj,skj->snk", gates, w) * factors * w_factors.mT
+        return dxs[:, :rows, : given.w_ih.shape[1]]
 
     def operand(x: Array | None, gradient: object) -> tuple[Array, Array] | None:
-        return None if x is None or gradient is None else scaling.narrow(x * factors, 1)
+        if x is None or gradient is None:
+            return None
+        x, largest = scaling.narrow(x * factors[:, :rows], 1)
+        return jnp.pad(x, [(0, 0), (0, -rows % _ROWS_MULTIPLE), (0, -x.shape[-1] % 8)]), largest
 
     def of_weights(narrowed: tuple[Array, Array], gates: Array, count: int, groups: int = 1) -> Array:
         x, largest = narrowed
+        height = largest.shape[-1]
+        columns = count * cell.input_width
         if groups > 1:
-            return _of_blocks(x, scaling.factors(largest)[1], gates[..., : count * cell.input_width], groups)
-        return _multiply("snk,snj->skj", x, gates)[..., : count * cell.input_width] * scaling.factors(largest)[1].mT
+            return _of_blocks(x[..., :height], scaling.factors(largest)[1], gates[..., :columns], groups)
+        return _multiply("snk,snj->skj", x, gates)[:, :height, :columns] * scaling.factors(largest)[1].mT
 
     operands = operand(given.xs, wanted.w_ih), operand(given.operands[0], wanted.w_hh[0])
     gates, xs, h = lax.optimization_barrier((gates, *operands))

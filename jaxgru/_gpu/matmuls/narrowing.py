@@ -18,7 +18,12 @@ _VECTOR = 4
 
 
 def narrow_rows(
-    name: str, x: Array, valid: Array | None = None, multipliers: Array | None = None, least: Array | None = None
+    name: str,
+    x: Array,
+    valid: Array | None = None,
+    multipliers: Array | None = None,
+    least: Array | None = None,
+    rows_multiple: int = 1,
 ) -> tuple[Array, Array]:
     """A (sets, rows, width) array in float16, and the factor that restores each row.
 
@@ -28,8 +33,10 @@ def narrow_rows(
         valid: (sets, rows, 1), false for the rows that are zeros and need not be read.
         multipliers: (sets, width), by which the columns are multiplied first.
         least: The factors of another array's rows. None of the new factors is smaller, so they can serve for both.
+        rows_multiple: Each set is padded with rows of zeros to a multiple of this.
     """
     sets, rows, width = x.shape
+    padded_rows = round_up(rows, rows_multiple)
     lanes = 32 if width <= WIDEST_FOR_A_WARP else 32 * _WARPS  # So many threads share a row.
     rows_in_block = 32 * _WARPS // lanes
 
@@ -38,11 +45,15 @@ def narrow_rows(
         target, factors = written
         row_in_block, lane = divide(32 * thread.warp + thread.lane, lanes)
         row = thread.cluster * rows_in_block + row_in_block
-        exists = row < sets * rows
-        row = jnp.minimum(row, sets * rows - 1)
-        is_read = None if valid is None else lookup(valid_ref, row) != 0
+        exists = row < sets * padded_rows
+        row = jnp.minimum(row, sets * padded_rows - 1)
+        weight_set, row_in_set = divide(row, padded_rows)
+        source_row = weight_set * rows + jnp.minimum(row_in_set, rows - 1)
+        is_read = row_in_set < rows
+        if valid is not None:
+            is_read &= lookup(valid_ref, source_row) != 0
 
-        def each_part(ref: jax.Ref, row: Array, when: Array | None) -> list[tuple[Table, Place]]:
+        def each_part(ref: jax.Ref, row: Array, when: Array) -> list[tuple[Table, Place]]:
             size = ref.shape[1]
             columns = (lane * _VECTOR + start for start in range(0, width, lanes * _VECTOR))
             return [(Table(ref, size, _VECTOR), Place(row, column, size - column).only_if(when)) for column in columns]
@@ -50,9 +61,8 @@ def narrow_rows(
         def load(ref: jax.Ref, row: Array) -> list[Array]:
             return [table.load_tile(place) for table, place in each_part(ref, row, is_read)]
 
-        parts = load(source, row)
+        parts = load(source, source_row)
         if multipliers is not None:
-            weight_set, _row_in_set = divide(row, rows)
             parts = [part * m for part, m in zip(parts, load(multiplier_ref, weight_set), strict=True)]
         sizes = parts if least is None else [*parts, threads.zeros(_VECTOR) + lookup(least_ref, row) * 2.0**14]
         largest = ptx.warp_largest(sizes) if lanes == 32 else scaling.block_largest(sizes, thread, board)
@@ -61,15 +71,15 @@ def narrow_rows(
             table.store(place, [part * scale])
         Table(factors, 1, 1).store(Place(row, lane, 1 - lane).only_if(exists), [inverse])
 
-    narrow = ShapeDtypeStruct((sets, rows, round_up(width, 16)), jnp.float16)
+    narrow = ShapeDtypeStruct((sets, padded_rows, round_up(width, 16)), jnp.float16)
     _, results = launch(
         kernel,
         (x, None if valid is None else valid.astype(jnp.int32), multipliers, least),
         None,
-        (narrow, ShapeDtypeStruct((sets, rows, 1), jnp.float32)),
+        (narrow, ShapeDtypeStruct((sets, padded_rows, 1), jnp.float32)),
         ShapeDtypeStruct((_WARPS,), jnp.float32),
         name=name,
-        clusters=ceil_div(sets * rows, rows_in_block),
+        clusters=ceil_div(sets * padded_rows, rows_in_block),
         blocks=1,
         warps=_WARPS,
     )

@@ -48,12 +48,13 @@ class MatmulPath(NamedTuple):
             limit = 2**30 if is_worth_more else 2**26
             has_room = 2 * problem.sets * problem.steps * problem.rows * problem.cell.gate_columns <= limit
             gradients: Way = "float16" if has_room and float16.takes_gradients(problem.cell) else "XLA"
-            return path._replace(projection="float16" if projects else "XLA", gradients=gradients)
+            projection: Way = "float16" if projects and float16.takes_projection(problem.cell) else "XLA"
+            return path._replace(projection=projection, gradients=gradients)
         if not device.is_turing and tf32.suits(problem) and (is_large or tf32.is_narrow(problem)):
             packed = is_large and problem.ragged  # Packing costs little if there is no padding.
             # The kernel's projection saves launches and compile time. On many rows, XLA's is faster.
             saves_time = tf32.is_narrow(problem) and problem.sets * problem.rows * problem.steps <= 2**15
-            projection: Way = "TF32" if projects and (packed or saves_time) else "XLA"
+            projection = "TF32" if projects and (packed or saves_time) else "XLA"
             return path._replace(projection=projection, gradients="TF32", packed=packed)
         return path
 

@@ -25,7 +25,7 @@ from jaxgru._gpu.lib.memory import ceil_div, divide, launch, lookup, shared_byte
 from jaxgru._gpu.matmuls import tf32_block
 from jaxgru._gpu.matmuls.arrays import MatmulPrimals, MatmulTangents
 from jaxgru._gpu.matmuls.packing import Packing
-from jaxgru._gpu.matmuls.tf32_block import SIDE, STEP_K, Window
+from jaxgru._gpu.matmuls.tf32_block import SIDE, STEP_K, Window, pick
 
 MAX_SHARE = 2**15  # Rows in one sum of a weight's gradient. The tensor cores round sums towards zero, which adds up.
 
@@ -78,14 +78,6 @@ def _valid_rows(packing: Packing | None, weight_set: Array, rows: int) -> tuple[
 def _squares(size: int) -> int:
     """The number of blocks along a side of this size."""
     return ceil_div(size, SIDE)
-
-
-def _pick(index: Array, values: tuple[int, ...]) -> Array:
-    """`values[index]`, in a kernel."""
-    picked = jnp.int32(values[0])
-    for i, (before, value) in enumerate(itertools.pairwise(values), 1):
-        picked = picked if value == before else jnp.where(index >= i, jnp.int32(value), picked)
-    return picked
 
 
 def _launch(kernel: Callable[..., None], name: str, blocks: int, inputs: object, outputs: object) -> Any:
@@ -199,9 +191,9 @@ def gradients(
 
         def of_weights() -> None:
             index, corner = divide(thread.cluster, len(corners))
-            matrix, group, top, source, columns, left = map(partial(_pick, corner), zip(*corners, strict=True))
+            matrix, group, top, source, columns, left = map(partial(pick, corner), zip(*corners, strict=True))
             weight_set, share = divide(index, share_count)
-            height = _pick(matrix, heights)
+            height = pick(matrix, heights)
             count, order = _valid_rows(packing_refs, weight_set, rows)
             steps = ceil_div(rows, stride) if order is None else divide(count + (stride - 1), stride)[0]
             first = share * (steps * STEP_K)

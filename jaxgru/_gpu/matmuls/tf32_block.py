@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jaxgru._gpu.lib import ptx, threads
-from jaxgru._gpu.lib.memory import Place, Shared, Table, divide, lookup
+from jaxgru._gpu.lib.memory import Shared, divide, lookup
 
 SIDE = 128  # A block's outputs along each side of its square.
 STEP_K = 16  # How much of K it takes in one step.
@@ -50,16 +49,32 @@ class Window(NamedTuple):
     def below(self, rows: Array) -> Window:
         return self._replace(row=self.row + rows, rows=self.rows - rows)
 
+    def beside(self, columns: Array) -> Window:
+        return self._replace(column=self.column + columns)
+
     def locate(self, row: int) -> Array:
         """Where one of the window's rows is in the array."""
         index = self.row + row if row else self.row
         return index if self.order is None else lookup(self.order, jnp.minimum(index, self.order.shape[0] - 1))
 
-    def visit(self, work: Callable[[jax.Ref], None]) -> None:
-        """Does the work on the array that the window is in."""
-        present = [(i, ref) for i, ref in enumerate(self.refs) if ref is not None]
-        for i, ref in present:
-            threads.when(jnp.equal(self.which, jnp.int32(i)) if len(present) > 1 else None, partial(work, ref))
+    @property
+    def columns(self) -> Array:
+        """How many columns the array has from the window's first on."""
+        return pick(self.which, [0 if ref is None else ref.shape[1] for ref in self.refs]) - self.column
+
+    def span(self, located: Array, extent: Array, multiple: int = VECTOR) -> ptx.Span:
+        """The first values of a located row. `multiple` divides each column at which a span begins or ends."""
+        present = {i: ref for i, ref in enumerate(self.refs) if ref is not None}
+        piece = 4 * math.gcd(VECTOR, multiple, *(ref.shape[1] for ref in present.values()))
+        return ptx.Span(ptx.one_of(present, self.which), located, self.column, 0, extent, piece)
+
+
+def pick(index: Array | int, values: Sequence[int]) -> Array:
+    """`values[index]`, in a kernel."""
+    picked = jnp.int32(values[0])
+    for i, (before, value) in enumerate(itertools.pairwise(values), 1):
+        picked = picked if value == before else jnp.where(index >= i, jnp.int32(value), picked)
+    return picked
 
 
 class _Operand:
@@ -88,7 +103,7 @@ class _Operand:
             output_stride = STEP_K
             self._load_stride = 8 * STEP_K
         self._output_stride = output_stride
-        self._window = window.below(fetched_row)._replace(column=window.column + fetched_column)
+        self._window = window.below(fetched_row).beside(fetched_column)
         self._target = ring.moved(0, 0, slot + fetched_column)
         self._source = ring.moved(0, 0, first_read + first_output * output_stride)
 
@@ -101,20 +116,14 @@ class _Operand:
     def request(self, step: Array, wanted: Array, located: _Located) -> None:
         window, rows = self.rows(step)
         target = self._target.moved(step & (_RING_STEPS - 1))
-        column = window.column if window.k_is_rows else window.column + step * STEP_K
+        if not window.k_is_rows:
+            window = window.beside(step * STEP_K)
         slots_apart = _PITCH if window.k_is_rows else 32 * STEP_K
         rows_left = jnp.where(wanted, window.rows, 0)
-        located = located or [window.locate(row) for row in rows]
-        inside = [row < rows_left for row in rows]
-
-        def fetch(ref: jax.Ref) -> None:
-            table = Table(ref, ref.shape[1], VECTOR)
-            extent = ref.shape[1] - column
-            for i, (row, present) in enumerate(zip(located, inside, strict=True)):
-                place = Place(row, column, extent).only_if(present)
-                target.moved(0, 0, i * slots_apart).fetch(table.span(place), VECTOR)
-
-        window.visit(fetch)
+        columns = window.columns
+        for i, (row, in_array) in enumerate(zip(rows, located or map(window.locate, rows), strict=True)):
+            span = window.span(in_array, jnp.where(row < rows_left, columns, 0))
+            target.moved(0, 0, i * slots_apart).fetch(span, VECTOR)
 
     def read(self, step: Array, run: int, by_k: bool) -> list[Array]:
         """For the run from this output on, a vector for each place along K, or else for each output."""
@@ -177,15 +186,11 @@ def store(thread: threads.Thread, sums: Sums, target: Window, columns: Array, mu
     top, left = _warps_corner(thread)
     top += 8 * (thread.lane & 3)
     left += VECTOR * (thread.lane >> 2)
-    mine = target.below(top)
-    first = Place(top, target.column + left, columns - left)
+    mine = target.below(top).beside(left)
+    extent = columns - left
     rows = (down + i for down in _RUNS for i in range(2 * VECTOR))
-    places = {row: first._replace(row=mine.locate(row)).only_if(row < mine.rows) for row in rows}
-
-    def write(ref: jax.Ref) -> None:
-        for (down, across, i), pair in zip(itertools.product(_RUNS, _RUNS, range(VECTOR)), sums, strict=True):
-            for parity, values in enumerate(pair):
-                span = Table(ref, multiple, VECTOR).span(places[down + 4 * parity + i])
-                ptx.store_global(span._replace(offset=across, extent=span.extent - across) if across else span, values)
-
-    target.visit(write)
+    spans = {row: mine.span(mine.locate(row), jnp.where(row < mine.rows, extent, 0), multiple) for row in rows}
+    for (down, across, i), pair in zip(itertools.product(_RUNS, _RUNS, range(VECTOR)), sums, strict=True):
+        for parity, values in enumerate(pair):
+            span = spans[down + 4 * parity + i]
+            ptx.store_global(span._replace(offset=across, extent=span.extent - across) if across else span, values)

@@ -108,7 +108,7 @@ def run(config: PerStep, loop: Loop) -> LoopResults:
         for stage in loop.stages
     ]
     by_wave = [[matmuls[index] for index in wave.stages] for wave in cut.waves]
-    inputs = LoopInputs.of(loop)
+    inputs = LoopInputs.of(loop)._replace(first_carries=(None,) * len(loop.carries))  # They are in `RowArrays`.
     warps = _warps(loop)
 
     def after_wave(index: int) -> Callable[[list[Array], _Updated], tuple[list[Array], _Updated]]:
@@ -172,7 +172,7 @@ def _kernel(
     """The work after wave `index`."""
     loop = cut.loop
     product_refs, largest_refs, inputs = refs
-    tables = LoopTables(loop, VECTOR, inputs, updated.arrays.written, updated.arrays.last_carries)
+    tables = LoopTables(loop, VECTOR, inputs, updated.arrays.written, updated.arrays.carries)
     column = (thread.warp * 32 + thread.lane) * VECTOR
     pointwise = Pointwise(loop, VECTOR, _reducer(loop, column, scratch.boards))
     row = Place(thread.cluster, column, loop.cell.widest - column)
@@ -188,6 +188,8 @@ def _kernel(
 
     for i, stage in enumerate(cut.waves[(index + 1) % len(cut.waves)].stages):
         operand = pointwise.operand(loop.stages[stage], values, work.units)
-        matmuls[stage].write(operand_refs[i], updated.row_largest[i], operand, row, thread, scratch.largest[i])
+        matmuls[stage].write(
+            operand_refs[i], updated.row_largest[i], operand, row, work.units, thread, scratch.largest[i]
+        )
     if work.ends_the_step:
         Table(updated.step, 1, 1).store(by_one_thread(row), [step + 1])  # Every warp has read it by now.

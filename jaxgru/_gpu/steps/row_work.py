@@ -1,4 +1,4 @@
-"""The pointwise work of a driver that launches a kernel for each wave of each step.
+"""The pointwise work of the per-step driver, which launches a kernel for each wave of each step.
 
 A launch does the phase after its wave. After the last wave, it also does the first phase of the next step. So the first
 phase of the first step is the end of a step -1, whose own results are not used. The arrays are those of `layout`.
@@ -21,7 +21,6 @@ from jaxgru._gpu.lib.memory import Place, Table, divide, round_up
 from jaxgru._gpu.lib.phases import Phase, phases_of
 from jaxgru._gpu.lib.pointwise import Loaders, Pointwise, Values
 from jaxgru._gpu.lib.waves import Wave
-from jaxgru._pointwise.program import Node
 from jaxgru._xla import scan_driver
 
 VECTOR = 4  # The number of adjacent units in each thread.
@@ -51,11 +50,12 @@ class RowArrays(NamedTuple):
 
     Attributes:
         live: For each row, the tiles that the latest phase has left for later ones.
+        carries: The first carries until the last step, and then the last ones.
     """
 
     live: Any
     written: list[Any]
-    last_carries: list[Any]
+    carries: list[Any]
 
     @classmethod
     def before_the_first_step(cls, cut: CutLoop) -> RowArrays:
@@ -63,10 +63,11 @@ class RowArrays(NamedTuple):
         most_live = max(len(phase.live) for phase in cut.phases)
         live = ShapeDtypeStruct((cut.layout.sets, cut.layout.rows, most_live * cut.live_width), jnp.float32)
         each_write = zip(loop_arrays.overwritten_arrays(loop), loop_arrays.written_shapes(loop), strict=True)
+        each_carry = zip(loop.carries, loop_arrays.carry_shapes(loop), strict=True)
         return cls(
             live=empty(live) if most_live else None,
             written=[empty(shape) if array is None else array for array, shape in each_write],
-            last_carries=list(map(empty, loop_arrays.carry_shapes(loop))),
+            carries=[empty(shape) if carry.first is None else carry.first for carry, shape in each_carry],
         )
 
     def results(self, loop: Loop) -> LoopResults:
@@ -76,7 +77,7 @@ class RowArrays(NamedTuple):
         # XLA would put off the sums, and keep the gradients for them while their narrow copy is in use.
         if sums is not None:
             sums, written = lax.optimization_barrier((sums, written))
-        return LoopResults(tuple(self.last_carries), written, sums)
+        return LoopResults(tuple(self.carries), written, sums)
 
 
 def empty(shape: ShapeDtypeStruct) -> Array:
@@ -107,23 +108,11 @@ class RowWork:
         self._tables = tables
         self._live = live
         self._pointwise = pointwise
-        self._loaded: Values | None = None
-        self._loaded_for_next_step: Values = {}
-
-    def load_ahead(self) -> None:
-        """Loads what `finish` needs of the sequences, so that those values can arrive while a matmul runs."""
-        cut = self._cut
-        self._loaded = self._live_values()
-        given = {*self._loaded, *cut.waves[self._index].product}
-        self._loaded |= self._load_for(cut.phases[self._index + 1], given, self._at(self.step))
-        if self.ends_the_step:
-            carries = {carry.old for carry in cut.loop.carries}
-            self._loaded_for_next_step = self._load_for(cut.phases[0], carries, self._at(self.step + 1))
 
     def finish(self, products: Values) -> Values:
         """Does the work that follows these products. The values that it returns include the next wave's operands."""
         phase = self._cut.phases[self._index + 1]
-        known = products | (self._live_values() if self._loaded is None else self._loaded)
+        known = products | self._live_values()
         place = self._at(self.step)
         values = self._evaluate(phase, known, place)
         if not self.ends_the_step:
@@ -132,7 +121,7 @@ class RowWork:
             return values
 
         first_phase = self._cut.phases[0]
-        known = self._carries_after(values) | self._loaded_for_next_step
+        known = self._carries_after(values)
         next_place = self._at(self.step + 1)
         next_values = self._evaluate(first_phase, known, next_place)
         # XLA offers the memory of a program's results to the arrays that a kernel writes first. The first phase writes
@@ -153,8 +142,9 @@ class RowWork:
     def _carries_after(self, values: Values) -> Values:
         """The carries with which the next step starts."""
         carries = {}
-        for carry, first in zip(self._cut.loop.carries, self._tables.first_carries, strict=True):
-            start = self._pointwise.zero if first is None else first.load_tile(self.row.only_if(self.step < 0))
+        before_the_pass = self.row.only_if(self.step < 0)
+        for carry, table in zip(self._cut.loop.carries, self._tables.last_carries, strict=True):
+            start = self._pointwise.zero if carry.first is None else table.load_tile(before_the_pass)
             carries[carry.old] = jnp.where(self.step < 0, start, values[carry.new])
         return carries
 
@@ -166,13 +156,6 @@ class RowWork:
 
     def _evaluate(self, phase: Phase, known: Values, place: Place) -> Values:
         return self._pointwise.evaluate(phase.results, known, self._loaders(place))
-
-    def _load_for(self, phase: Phase, given: set[Node], place: Place) -> Values:
-        """The values of the sequences that a phase needs, if it has the `given` nodes."""
-        loop = self._cut.loop
-        sources = loop.graph.sources(phase.results, {*given, *self._loaders(place)})
-        of_sequences = loop_arrays.loaders(loop.reads, self._tables.reads, place)
-        return {node: of_sequences[node]() for node in sources if node in of_sequences and node not in given}
 
     def _live_table(self, phase: Phase) -> Table:
         width = self._cut.live_width

@@ -14,12 +14,14 @@ from jaxgru._gpu.lib import ptx, scaling, threads, turing
 from jaxgru._gpu.lib.memory import Place, Table, round_up
 from jaxgru._gpu.steps.row_work import VECTOR
 
+FILLS_THE_CARD = 2**21  # A product with so many values has a tile of 128 × 128 for every SM of a large card.
+
 
 class StageMatmul:
     """A stage: what XLA does between the kernels, how a kernel feeds it, and how the next reads its product.
 
-    Backward, each gate has a product of its own. A single product with a long K would leave most SMs idle, or cost a
-    launch to add up its parts.
+    Backward, each gate has a product of its own, unless there are very many rows. A single product with a long K would
+    leave most SMs idle, or cost a launch to add up its parts.
 
     Attributes:
         weights: Padded to multiples of 16.
@@ -32,8 +34,11 @@ class StageMatmul:
         self._is_backward = loop.is_backward
         self._precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
         self._sets = len(stage.weights)
-        self._rows = rows
+        self._rows = round_up(rows, 8)  # Else XLA would pad the operand for cuBLAS at every step.
+        self._spare_rows = self._rows - rows
         self._parts = len(stage.operand)
+        fills_the_card = self._sets * rows * self.product_width >= FILLS_THE_CARD and stage.matmul.groups == 1
+        self._product_parts = 1 if fills_the_card else self._parts
         self._operand_width = loop.operand_width(stage)
         self._padded_operand_width = round_up(self._operand_width, 16)
         self._padded_product_width = round_up(self.product_width, 16)
@@ -63,16 +68,17 @@ class StageMatmul:
         """The product as (sets, parts, rows, outputs), still scaled."""
         operand = operand.reshape(self._sets, self._rows, self._parts, self._padded_operand_width)
         if self._is_backward:
-            return self._multiply("srpk,snpk->sprn", operand, self.weights)
+            operand, weights = (x.reshape(*x.shape[:2], self._product_parts, -1) for x in (operand, self.weights))
+            return self._multiply("srpk,snpk->sprn", operand, weights)
         all_gates = self.weights.reshape(self._sets, self._padded_operand_width, 1, -1)
         return self._multiply("srpk,skpn->sprn", operand, all_gates)
 
     def read(self, product: jax.Ref, row_largest: jax.Ref, largest: Table | None, row: Place, units: Place) -> Arrays:
         """In a kernel, a thread's tiles of the product."""
         table = Table(product, self._padded_product_width, VECTOR)
-        first = row.row + units.row * (self._parts - 1) * self._rows
+        first = row.row + units.row * ((self._product_parts - 1) * self._rows + self._spare_rows)
         extent = self._padded_product_width - row.column
-        parts = [table.load(Place(first + part * self._rows, row.column, extent)) for part in range(self._parts)]
+        parts = [table.load(Place(first + i * self._rows, row.column, extent)) for i in range(self._product_parts)]
         tiles = tuple(sum(rest, first) for first, *rest in zip(*parts, strict=True))
         if largest is None:
             return tiles
@@ -81,7 +87,14 @@ class StageMatmul:
         return tuple(tile * inverse * scaling.factors(magnitude)[1] for tile, magnitude in pairs)
 
     def write(
-        self, operand: jax.Ref, row_largest: jax.Ref, tiles: Arrays, row: Place, thread: threads.Thread, board: jax.Ref
+        self,
+        operand: jax.Ref,
+        row_largest: jax.Ref,
+        tiles: Arrays,
+        row: Place,
+        units: Place,
+        thread: threads.Thread,
+        board: jax.Ref,
     ) -> None:
         """In a kernel, stores a thread's tiles of the operand. The block's warps meet here."""
         if self.is_scaled:
@@ -90,7 +103,7 @@ class StageMatmul:
             tiles = tuple(tile * scaling.factors(largest)[0] for tile in tiles)
         else:
             ptx.sync_block()
-        place = row._replace(extent=self._padded_operand_width - row.column)
+        place = Place(row.row + units.row * self._spare_rows, row.column, self._padded_operand_width - row.column)
         Table(operand, self._padded_operand_width, VECTOR).store(place, tiles)
 
 

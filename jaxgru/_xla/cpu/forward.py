@@ -12,7 +12,7 @@ from jaxgru._cell.cell import Cell, Extras, Gates
 from jaxgru._cell.problem import Arrays, Inputs, Outputs, Spec, Weights, floats_as, join, split
 from jaxgru._pointwise.program import ARITHMETIC, COSTLY
 from jaxgru._xla import scan_driver
-from jaxgru._xla.cpu import chunks
+from jaxgru._xla.cpu import chunks, stages
 from jaxgru._xla.cpu.stored import Stored, storing_activations
 
 
@@ -72,8 +72,7 @@ def run(spec: Spec, length: int, weights: Weights, inputs: Inputs) -> tuple[Outp
     """The forward pass, in chunks of `length` steps."""
     cell = spec.cell
     storing = spec.with_cell(storing_activations(cell).cell)
-    matrices = scan_driver.matrices_of(cell, weights.w_hh, backward=False)
-    multiply = scan_driver.multiplying_by(spec, matrices, backward=False)
+    multiply = stages.multiplying_by(spec, weights.w_hh, backward=False)
     driver = functools.partial(scan_driver.step, multiply=multiply, functions=_EVALUATED_ONCE)
     # jax 0.10.2 does not vectorise a step that reads several gates from one slice of a sequence.
     w_ih_parts = (None,) if weights.w_ih is None else split(weights.w_ih, cell.input_gates)

@@ -1,10 +1,12 @@
 """The gates' tangents for a whole chunk. In reverse mode, these matmuls give the gradients of the weights and inputs.
 
 The gates are taken in groups, such that the same matmuls feed all the gates of a group. The backward scan then writes
-each gate's gradient once, and no matmul needs a slice of what it wrote.
+each gate's gradient once, and no matmul needs a slice of what it wrote. In a wide stage, each gate is a
+group: see `stages`.
 """
 
 import functools
+import itertools
 import operator
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from jaxgru._cell.cell import Cell, Gates
 from jaxgru._cell.problem import Arrays, Spec, Weights, join
 from jaxgru._pointwise.program import like
 from jaxgru._xla import scan_driver
-from jaxgru._xla.cpu import matmul
+from jaxgru._xla.cpu import matmul, stages
 
 
 class Group(NamedTuple):
@@ -57,12 +59,12 @@ def groups_of(cell: Cell, weights: Weights, dweights: Weights) -> list[Group]:
     groups = []
     start = 0
     for index, stage in enumerate(cell.stages):
-        summed_width = stage.summed * stage.gate_width
-        if stage.summed:
-            groups.append(group(summed_width, start, index))
-        if stage.apart:
-            groups.append(group(stage.apart * stage.gate_width, None, index, stage_start=summed_width))
-        start += summed_width
+        edges = range(stage.gates + 1) if stages.goes_by_gate(stage) else sorted({0, stage.summed, stage.gates})
+        for first, stop in itertools.pairwise(edges):
+            column = first * stage.gate_width
+            input_start = start + column if first < stage.summed else None
+            groups.append(group((stop - first) * stage.gate_width, input_start, index, column))
+        start += stage.summed * stage.gate_width
     if rest := cell.input_gates * cell.input_width - start:
         groups.append(group(rest, start))
     return groups
@@ -87,14 +89,15 @@ def tangent(spec: Spec, group: Group, xs: Array, dxs: Array | None, operands: Ar
 def as_gates(cell: Cell, groups: list[Group], tangents: list[Array | None], state: Array) -> Gates[Any]:
     """One step's tangents of the groups, in the form of `Residuals.gates`."""
     of_inputs = []
-    apart = {}
+    apart: list[list[Array]] = [[] for _ in cell.stages]
     for group, given in zip(groups, tangents, strict=True):
         tiles = scan_driver.zeros(state, group.width) if given is None else given
         if group.input_start is None:
-            apart[group.stage] = tiles
+            assert group.stage is not None
+            apart[group.stage].append(tiles)
         else:
             of_inputs.append(tiles)
-    return Gates(join(of_inputs), tuple(map(apart.get, range(len(cell.stages)))))
+    return Gates(join(of_inputs), tuple(join(tiles) if tiles else None for tiles in apart))
 
 
 def _columns(x: Array, start: int, width: int) -> Array:

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxgru import _compat, _patches
 from jaxgru._cell.cell import Extra, Extras
 from jaxgru._cell.problem import Arrays, Gradients, Inputs, Linearized, Outputs, Residuals, Spec, Weights, floats_as
-from jaxgru._xla import scan_driver, scans
-from jaxgru._xla.cpu import chunks, gates
+from jaxgru._xla import scans
+from jaxgru._xla.cpu import chunks, gates, stages
 from jaxgru._xla.cpu.stored import Stored, residuals_from, storing_activations
 
 
@@ -44,9 +44,7 @@ def run(
     storing = storing_activations(spec.cell)
     spec = spec.with_cell(storing.cell)
     cell = spec.cell
-    # The backward scan multiplies by the transposed weights. The barrier has them made once, for all steps.
-    w_hh_transposed = lax.optimization_barrier(scan_driver.matrices_of(cell, weights.w_hh, backward=True))
-    multiply = scan_driver.multiplying_by(spec, w_hh_transposed, backward=True)
+    multiply = stages.multiplying_by(spec, weights.w_hh, backward=True)
     groups = gates.groups_of(cell, weights, dweights)
 
     def residuals_at(state: Arrays, stored_now: Stored, per_step: Arrays) -> Residuals:
