@@ -25,7 +25,10 @@ NOTEBOOK = ROOT / "notebooks/speed.ipynb"
 
 NAMES = {"jaxgru": "jaxgru", "flax": "Flax", "tuned": "Tuned scan", "torch": "cuDNN"}  # The contenders' titles
 ADA = "jaxgru@sm_89"
+TURING = "jaxgru@sm_75"
 WRAPPED_ON_ADA = "wrapped@sm_89"
+TWO_CORES = "2 CPU cores"
+EIGHT_CORES = "8 CPU cores"
 NOT_MEASURED = "Not measured."
 
 Run = dict[str, Any]  # The JSON that one `python -m benchmarks` wrote.
@@ -38,18 +41,20 @@ def runs() -> list[Run]:
 
 
 def _card_of(run: Run) -> str:
-    """The device's short name, such as "H200" or "CPU"."""
-    return re.sub(r"^NVIDIA (\w+).*", r"\1", run["device"]).replace("cpu", "CPU")
+    """The device's short name, such as "H200" or "8 CPU cores"."""
+    if run["device"] == "cpu":
+        return f"{run['cores']} CPU cores"
+    return re.sub(r"^NVIDIA (\w+).*", r"\1", run["device"])
 
 
-def newest(section: str, *contenders: str) -> list[Row]:
-    """The newest measurement of each case in the section that has all these contenders.
+def newest(section: str, *contenders: str, on: str | None = None) -> list[Row]:
+    """The newest measurement of each case in the section that has all these contenders, `on` one device or on any.
 
     Each row gains its `card`, and its case's `number` in the section. Runs with a `JAXGRU_` variable set do not count.
     """
     by_label = {}
     for run in runs():
-        if run.get("variables"):
+        if run.get("variables") or on not in (None, _card_of(run)):
             continue
         for row in run["sections"].get(section, ()):
             if set(contenders) <= set(row["contenders"]):
@@ -132,7 +137,8 @@ def _means(rows: list[Row], of: str = "jaxgru") -> str:
 class Part(NamedTuple):
     """Adjacent columns of a table. In each row, these columns come from one run that has all the `contenders`.
 
-    `averaged` is the contender whose mean speed-up stands under the table, if any.
+    `averaged` is the contender whose mean speed-up stands under the table, if any. `on` admits only the runs of one
+    device.
     """
 
     title: str
@@ -140,6 +146,7 @@ class Part(NamedTuple):
     contenders: Sequence[str]
     columns: Sequence[Column]
     averaged: str | None = None
+    on: str | None = None
 
 
 def _beside_peers(title: str, section: str, of: str = "jaxgru") -> Part:
@@ -197,13 +204,17 @@ _REMAT = (
 _CPU = (
     _figure("jaxgru ms", "jaxgru", spec=".1f"),
     _figure("Flax ms", "flax", spec=".1f"),
-    _figure("PyTorch ms", "torch", spec=".1f"),
     _VS_FLAX,
 )
+_PYTORCH = _figure("PyTorch ms", "torch", spec=".1f")
 
 TABLES = {
     "train": [Part("", "train", tuple(NAMES), _TRAIN, "jaxgru")],
-    "cards": [_beside_peers("`sm_89`", "train", ADA), _beside_peers('`"xla"`', "train", "xla")],
+    "cards": [
+        _beside_peers("`sm_89`", "train", ADA),
+        _beside_peers("`sm_75`", "train", TURING),
+        _beside_peers('`"xla"`', "train", "xla"),
+    ],
     "modes": [_beside_peers("bfloat16", "bfloat16"), _beside_peers("Forward", "forward")],
     "layers": [
         Part("jaxgru", "layers", ("jaxgru",), _LAYERS),
@@ -222,7 +233,8 @@ TABLES = {
     "scaling": [Part("", "scaling", ("jaxgru",), (_figure("ms", "jaxgru", spec=".3f"), _OUR_MEMORY))],
     "act": [_beside_flax("", "act", _per_step("jaxgru µs", "jaxgru"), _per_step("Flax µs", "flax"), _VS_FLAX)],
     "accuracy": [_beside_flax("", "accuracy", _error(), _FLAX_ERROR)],
-    "cpu": [Part("", "cpu", ("jaxgru", "flax", "torch"), (*_CPU, *_MEMORY))],
+    "two_cores": [Part("", "cpu", ("jaxgru", "flax", "torch"), (*_CPU, _PYTORCH, *_MEMORY), on=TWO_CORES)],
+    "eight_cores": [Part("", "cpu", ("jaxgru", "flax"), _CPU, on=EIGHT_CORES)],
 }
 
 
@@ -236,7 +248,7 @@ def _label_heading(case: Case) -> str:
 
 def _table(parts: list[Part]) -> str:
     """The parts side by side. Their sections list the same shapes in the same order."""
-    rows_of_parts = [newest(part.section, *part.contenders) for part in parts]
+    rows_of_parts = [newest(part.section, *part.contenders, on=part.on) for part in parts]
     if not any(rows_of_parts):
         return NOT_MEASURED
     # The labels of the section "bfloat16" name that dtype, which would be wrong for the parts beside it.
@@ -353,7 +365,8 @@ def _headline_accelerate(rows: list[Row]) -> str:
 def _headline_cpu(rows: list[Row]) -> str:
     speedups = [speedup(row, ["flax"]) for row in rows]
     span = f"{min(speedups):.1f} to {max(speedups):.1f}×"
-    return f"On two CPU cores, the layers train {span} as fast as Flax."
+    mean = _mean(rows, ["flax"])
+    return f"On {card(rows)}, the layers train {span} as fast as Flax, and {mean} in geometric mean."
 
 
 def _if_measured(rows: list[Row], write: Callable[[list[Row]], str]) -> str:
@@ -367,7 +380,7 @@ def blocks() -> dict[str, str]:
     return {
         "headline": _if_measured(newest("train", *NAMES), _headline),
         "headline_accelerate": _if_measured(newest("train", "wrapped", "flax"), _headline_accelerate),
-        "headline_cpu": _if_measured(newest("cpu", "jaxgru", "flax"), _headline_cpu),
+        "headline_cpu": _if_measured(newest("cpu", "jaxgru", "flax", on=EIGHT_CORES), _headline_cpu),
         "versions": _versions(),
         "grid": _with_command(grid, [Part("", "grid", (), ())]),
         "ppo": _with_command(ppo, [Part("", "ppo", (ADA,), ())]),

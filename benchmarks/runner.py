@@ -129,13 +129,14 @@ def _median(turns: list[Figures]) -> Figures:
 
 
 def _time(case: Case, prepared: dict[str, list[Prepared]]) -> dict[str, Figures]:
-    """The figures of each contender's fastest candidate. The host's speed drifts, so short calls take turns."""
+    """The figures of each contender's fastest candidate. The host's speed drifts, so calls bound by it take turns."""
     _say("timing", case)
+    is_on_cpu = jax.default_backend() == "cpu"
     turns: dict[str, list[Figures]] = {name: [] for name in prepared}
     for turn in range(TURNS):
         for name, candidates in prepared.items():
             is_short = bool(turns[name]) and turns[name][0]["ms"] < SHORT_MS
-            if turn == 0 or is_short:
+            if turn == 0 or is_short or is_on_cpu:
                 with _sparing_the_rest(f"On {case.shape}, timing {name}"):
                     turns[name].append(_fastest(candidates))
     return {name: _median(timed) for name, timed in turns.items() if timed}
@@ -205,6 +206,7 @@ def environment() -> dict[str, Any]:
     return {
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "device": jax.devices()[0].device_kind,
+        "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
         "jaxgru": jaxgru.__version__,
         "jax": jax.__version__,
         "torch": str(torch.__version__),

@@ -12,7 +12,7 @@ ROUNDS = 7
 ROUND_SECONDS = 0.015
 WARM_UP_SECONDS = 0.1
 
-# A call shorter than `SHORT_MS` is bound by the host, whose speed drifts, so such a call is timed `TURNS` times.
+# The host's speed drifts. So a call on a CPU, or one that is shorter than `SHORT_MS`, is timed `TURNS` times.
 SHORT_MS = 0.5
 TURNS = 3
 

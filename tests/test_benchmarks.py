@@ -81,15 +81,17 @@ def test_a_target_holds_for_its_contender_alone_and_a_failure_spares_the_rest(mo
     assert "xla failed" in capsys.readouterr().err
 
 
-def test_short_calls_take_turns_and_give_their_median():
-    order, times = [], {"short": [0.1, 0.4, 0.2], "also short": [0.3, 0.3, 0.9], "long": [2.0]}
+@pytest.mark.parametrize(("backend", "taking_turns", "long_ms"), [("gpu", 2, 2.0), ("cpu", 3, 3.0)])
+def test_calls_bound_by_the_host_take_turns_and_give_their_median(monkeypatch, backend, taking_turns, long_ms):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    order, times = [], {"short": [0.1, 0.4, 0.2], "also short": [0.3, 0.3, 0.9], "long": [2.0, 3.0, 5.0]}
 
     def contender(name):
         return [Prepared(lambda: order.append(name) or times[name].pop(0), {})]
 
     found = runner._time(Case(Shape("gru", 1, 1, 1)), {name: contender(name) for name in times})
-    assert found == {"short": {"ms": 0.2}, "also short": {"ms": 0.3}, "long": {"ms": 2.0}}
-    assert order == [*times, *["short", "also short"] * 2]
+    assert found == {"short": {"ms": 0.2}, "also short": {"ms": 0.3}, "long": {"ms": long_ms}}
+    assert order == [*times, *list(times)[:taking_turns] * 2]
 
 
 def planned(sections, contenders="", also=""):
