@@ -10,6 +10,7 @@ from benchmarks.sections import SECTIONS
 FIGURES = {"error": 1e-4, "temporary_mib": 8.0, "compile_s": 1.0, "acting_ms": 1.0, "final_return": 1.0}
 TIMES = {"jaxgru": 1.0, report.ADA: 2.0, "wrapped": 1.25, "converted": 1.0, "xla": 8.0, "remat": 1.5}
 TIMES |= {"flax": 20.0, "tuned": 8.0, "torch": 4.0, "written": 10.0, "unrolled": 5.0, report.WRAPPED_ON_ADA: 2.5}
+TIMES |= {report.TURING: 3.2}
 
 
 @pytest.fixture
@@ -31,13 +32,18 @@ def record(monkeypatch, tmp_path):
 def test_every_block_is_filled_or_says_that_it_was_not_measured(record):
     assert {text for name, text in report.blocks().items() if name != "versions"} == {report.NOT_MEASURED}
     record("1", dict.fromkeys(SECTIONS), TIMES)
+    record("2", {"cpu": None}, TIMES, device="cpu", cores=8)
+    record("3", {"cpu": None}, TIMES | {"jaxgru": 10.0}, device="cpu", cores=2)
     blocks = report.blocks()
     assert [name for name, text in blocks.items() if report.NOT_MEASURED in text] == []
     assert blocks["headline"].startswith("On an H200, the layers train **4.0×** as fast as the best of")
-    assert "train 20.0 to 20.0× as fast as Flax" in blocks["headline_cpu"]
+    assert "On 8 CPU cores, the layers train 20.0 to 20.0× as fast as Flax" in blocks["headline_cpu"]
+    assert "| GRU (500, 2, 16) | 1.0 | 20.0 | 20.00× |" in blocks["eight_cores"]
+    assert "| GRU (500, 2, 16) | 10.0 | 20.0 | 2.00× |" in blocks["two_cores"]
     means = "**2.0×** as fast as the best peer, and **10.0×** as fast as Flax. Measured on: H200."
     assert f"- `sm_89`. Geometric mean over 11 shapes: {means}" in blocks["cards"]
-    assert "| GRU (128, 32, 128) | 2.000 | 2.00× | 1.0e-04 | 8.000 | 0.50× | 1.0e-04 |" in blocks["cards"]
+    cards = "2.000 | 2.00× | 1.0e-04 | 3.200 | 1.25× | 1.0e-04 | 8.000 | 0.50× | 1.0e-04"
+    assert f"| GRU (128, 32, 128) | {cards} |" in blocks["cards"]
     assert "| GRU (128, 32, 128) | 1.250 | 16.00× | 1.25× | 1.25× | 1.00× | 1.0e-04 |" in blocks["accelerate"]
     assert "| 32 | Flax, accelerated | 419,430,400 | 16.0× |" in blocks["ppo"]
     scans = "10.00 | 5.00 | 1.250 | 8.00× | 1.0e-04 | 1.0e-04 | 4.00× | 1.0e-04"
@@ -57,7 +63,7 @@ def test_a_table_gives_the_command_for_its_sections_and_for_the_contenders_that_
     record("1", dict.fromkeys(SECTIONS), TIMES)
     blocks = report.blocks()
     assert blocks["modes"].endswith("`python -m benchmarks --sections bfloat16 forward`")
-    assert blocks["cards"].endswith("`python -m benchmarks --sections train --also jaxgru@sm_89`")
+    assert blocks["cards"].endswith("`python -m benchmarks --sections train --also jaxgru@sm_89 jaxgru@sm_75`")
     assert blocks["accelerate"].endswith("`python -m benchmarks --sections train --also wrapped converted`")
 
 
