@@ -3,7 +3,6 @@
 import os
 from argparse import Namespace
 
-import jax
 import pytest
 
 pytest.importorskip("torch")
