@@ -380,7 +380,7 @@ def blocks() -> dict[str, str]:
     return {
         "headline": _if_measured(newest("train", *NAMES), _headline),
         "headline_accelerate": _if_measured(newest("train", "wrapped", "flax"), _headline_accelerate),
-        "headline_cpu": _if_measured(newest("cpu", "jaxgru", "flax", on=EIGHT_CORES), _headline_cpu),
+        "headline_cpu": _if_measured(newest("cpu", "jaxgru", "flax", on=TWO_CORES), _headline_cpu),
         "versions": _versions(),
         "grid": _with_command(grid, [Part("", "grid", (), ())]),
         "ppo": _with_command(ppo, [Part("", "ppo", (ADA,), ())]),

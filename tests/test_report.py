@@ -37,7 +37,7 @@ def test_every_block_is_filled_or_says_that_it_was_not_measured(record):
     blocks = report.blocks()
     assert [name for name, text in blocks.items() if report.NOT_MEASURED in text] == []
     assert blocks["headline"].startswith("On an H200, the layers train **4.0×** as fast as the best of")
-    assert "On 8 CPU cores, the layers train 20.0 to 20.0× as fast as Flax" in blocks["headline_cpu"]
+    assert "On 2 CPU cores, the layers train 2.0 to 2.0× as fast as Flax" in blocks["headline_cpu"]
     assert "| GRU (500, 2, 16) | 1.0 | 20.0 | 20.00× |" in blocks["eight_cores"]
     assert "| GRU (500, 2, 16) | 10.0 | 20.0 | 2.00× |" in blocks["two_cores"]
     means = "**2.0×** as fast as the best peer, and **10.0×** as fast as Flax. Measured on: H200."
