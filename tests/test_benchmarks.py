@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 
+import jax
 import pytest
 
 pytest.importorskip("torch")
