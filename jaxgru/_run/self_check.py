@@ -29,13 +29,12 @@ from jaxgru._run.verdicts import Verdict
 
 
 class Machine(NamedTuple):
-    """A card and its compilers. `as_turing` means Turing's instructions, which `JAXGRU_TARGET` can give any card."""
+    """A card and its compilers."""
 
     capability: str
     sms: int
     jax: str
     ptxas: toolkit.Version | None
-    as_turing: bool = False
 
 
 # Those on which the GPU tests have run.
@@ -69,7 +68,7 @@ def _cause(jax_device: jax.Device, device: Device) -> str | None:
         return obstacle
     assembler = toolkit.assembler()
     ptxas = None if assembler is None else assembler.version[:2]
-    machine = Machine(jax_device.compute_capability, device.sms, jax.__version__, ptxas, device.is_turing)
+    machine = Machine(jax_device.compute_capability, device.sms, jax.__version__, ptxas)
     if machine in TESTED:
         return None
     key = _key(jax_device, device)
