@@ -12,9 +12,10 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgru import _devices, _params
-from jaxgru._api import calls, carries, checks, init
+from jaxgru._api import calls, carries, checks, episodes, init, overlap
 from jaxgru._api.calls import Pointwise
 from jaxgru._api.carries import Carry, CarryLike
+from jaxgru._cell.problem import Arrays
 from jaxgru._dispatch import Explanation, Implementation
 from jaxgru._params import Params
 
@@ -171,30 +172,68 @@ class Stack:
             raise ValueError(f"step cannot run a {which} layer, which needs the whole sequence. Call the layer on it.")
         ys = self._cast(checks.inputs(xs, layers[0], carry, step, self.time_major))
         initial_carries = self._split(carry)
-        final_carries: list[Carry] = []
-        for forward_index in range(0, len(layers), self.directions):
+
+        def prepare(index: int, inputs: checks.ArrayOrShape) -> calls.CheckedCall:
+            starts = episodes.ends(reset, lengths, mask, self.time_major) if index % self.directions else reset
+            options = self._call_options(index) | {"lengths": lengths, "mask": mask}
+            options["remat"] = not step and self.remat
+            params = self._cast_params(layers[index])
+            drops_state = dropouts.recurrent is not None
+            return calls.prepare(
+                self.kind, params, initial_carries[index], inputs, starts, step=step, drops_state=drops_state, **options
+            )
+
+        prepared = self._prepare_each(prepare, ys)
+        in_turn, chunks = self._overlap(prepared)
+        states: list[Arrays] = []
+        for forward_index in range(0, in_turn, self.directions):
             if forward_index > 0 and dropouts.between_layers is not None:
                 ys = dropouts.between_layers(ys)
-            directions = []
-            for index in range(forward_index, forward_index + self.directions):
-                starts = reset if index == forward_index else self._episode_ends(reset, lengths, mask)
-                options = self._call_options(index) | {"lengths": lengths, "mask": mask}
-                options["remat"] = not step and self.remat
-                call = calls.prepare(
-                    self.kind,
-                    self._cast_params(layers[index]),
-                    initial_carries[index],
-                    ys,
-                    starts,
-                    step=step,
-                    drops_state=dropouts.recurrent is not None,
-                    **options,
-                )
-                directions.append((call.plan, self._with_dropout_scale(call, dropouts)))
-            states, outputs = zip(*calls.each_direction(*directions), strict=True)
-            final_carries += [carries.from_state(state) for state in states]
+            directions = prepared[forward_index : forward_index + self.directions]
+            each = [(call.plan, self._with_dropout_scale(call, dropouts)._replace(xs=ys)) for call in directions]
+            last_states, outputs = zip(*calls.each_direction(*each), strict=True)
+            states += last_states
             ys = jnp.concatenate(outputs, axis=-1)
-        return carries.like(carry, self._join(final_carries)), ys
+        if chunks is not None:
+            upper_states, ys = self._run_overlapping(prepared, in_turn, chunks, dropouts, ys)
+            states += upper_states
+        return carries.like(carry, self._join(list(map(carries.from_state, states)))), ys
+
+    def _prepare_each(
+        self, prepare: Callable[[int, checks.ArrayOrShape], calls.CheckedCall], xs: checks.ArrayOrShape
+    ) -> list[calls.CheckedCall]:
+        """`prepare(index, inputs)` for each name. The inputs of the layers above the first are only shapes."""
+        prepared = [prepare(index, xs) for index in range(self.directions)]
+        for forward_index in range(self.directions, len(self.names), self.directions):
+            dtype = calls.promoted([call.plan.spec.problem.dtype for call in prepared[-self.directions :]])
+            inputs = jax.ShapeDtypeStruct((*prepared[0].arguments.xs.shape[:-1], self._output_features), dtype)
+            with jax.default_device(_devices.locate(xs)):
+                prepared += [prepare(forward_index + direction, inputs) for direction in range(self.directions)]
+        return prepared
+
+    def _overlap(self, prepared: Sequence[calls.CheckedCall]) -> tuple[int, int | None]:
+        """How many of the calls run in turn, and in how many chunks of time the layers above those overlap."""
+        # The slopes of a user's own functions may be infinite, which would make NaN of an idle slot's zero gradient.
+        has_own_functions = self.options.gate_fn is not None or self.options.activation_fn is not None
+        if not self.bidirectional and not has_own_functions:
+            for in_turn in (0, 1):  # The first layer may be unlike the others.
+                if chunks := overlap.chunks_for(prepared[in_turn:]):
+                    return in_turn, chunks
+        return len(prepared), None
+
+    def _run_overlapping(
+        self, prepared: Sequence[calls.CheckedCall], first: int, chunks: int, dropouts: Dropouts, xs: Array
+    ) -> tuple[Sequence[Arrays], Array]:
+        """Runs the layers from the `first` on. They draw their dropout in the same order as they would in turn."""
+        layers = []
+        input_scales = []
+        for index, call in enumerate(prepared[first:], first):
+            scale = None
+            if index > 0 and dropouts.between_layers is not None:
+                scale = dropouts.between_layers(jnp.ones(call.arguments.xs.shape, call.plan.spec.problem.state_dtype))
+            input_scales.append(scale)
+            layers.append(self._with_dropout_scale(call, dropouts)._replace(xs=xs))
+        return overlap.run(prepared[-1].plan, chunks, layers, input_scales)
 
     def _with_dropout_scale(self, call: calls.CheckedCall, dropouts: Dropouts) -> calls.Arguments:
         """The call's arguments, with a new draw of any recurrent dropout for each of its rows."""
@@ -217,22 +256,20 @@ class Stack:
         given = checks.floating("xs", xs)
         layers = [jax.eval_shape(self._cast_params, params) for params in layers]
         initial_carries = jax.eval_shape(self._split, carry)
-        if self.options.dtype is None:
-            dtype: DTypeLike = calls.promoted(given, layers)
-            first_inputs = given
-        else:
-            dtype = self.options.dtype
-            first_inputs = jax.ShapeDtypeStruct(given.shape, dtype)
-        later_inputs = jax.ShapeDtypeStruct((*given.shape[:-1], self._output_features), dtype)
+        inputs = given if self.options.dtype is None else jax.ShapeDtypeStruct(given.shape, self.options.dtype)
 
-        explanations = {}
+        def prepare(index: int, inputs: checks.ArrayOrShape) -> calls.CheckedCall:
+            options = self._call_options(index) | overrides
+            initial = initial_carries[index]
+            return calls.prepare(self.kind, layers[index], initial, inputs, reset, drops_state=drops_state, **options)
+
         with jax.default_device(_devices.locate(given)):
-            for index, (name, params, initial) in enumerate(zip(self.names, layers, initial_carries, strict=True)):
-                inputs = first_inputs if index < self.directions else later_inputs
-                options = self._call_options(index) | overrides
-                call = calls.prepare(self.kind, params, initial, inputs, reset, drops_state=drops_state, **options)
-                explanations[name] = call.explanation
-        return explanations
+            prepared = self._prepare_each(prepare, inputs)
+        in_turn, chunks = self._overlap(prepared)
+        explanations = [call.explanation for call in prepared[:in_turn]]
+        if chunks is not None:
+            explanations += [overlap.explanation(prepared[in_turn:], chunks)] * (len(prepared) - in_turn)
+        return dict(zip(self.names, explanations, strict=True))
 
     def _call_options(self, index: int) -> calls.SequenceOptions:
         """The keyword arguments of `gru` for the `index`-th name."""
@@ -260,28 +297,6 @@ class Stack:
             if x is not None:
                 checks.weights(f"params.{name}", x)
         return self._cast(params)
-
-    def _episode_ends(self, reset: ArrayLike | None, lengths: ArrayLike | None, mask: ArrayLike | None) -> Array | None:
-        """The reset mask of the reverse direction, which enters each episode at that episode's last step.
-
-        A step ends an episode if the next real step has a reset.
-        """
-        if reset is None:
-            return None
-        time_axis = 0 if self.time_major else -1
-        starts = jnp.asarray(checks.flags("reset", reset)).astype(bool)
-        starts = jnp.moveaxis(starts, time_axis, 0)
-        steps = starts.shape[0]
-        next_step = jax.lax.broadcasted_iota(jnp.int32, starts.shape, 0) + 1
-        with jax.numpy_dtype_promotion("standard"):
-            row_lengths = steps if lengths is None else jnp.asarray(checks.counts("lengths", lengths))[None]
-            next_is_valid = next_step < row_lengths
-            if mask is not None:
-                is_real = jnp.moveaxis(jnp.asarray(checks.flags("mask", mask)).astype(bool), time_axis, 0)
-                starts = _at_first_real_step(starts, is_real & (next_step <= row_lengths))
-        next_starts = jnp.roll(starts, -1, axis=0)
-        ends = next_starts & next_is_valid & (next_step < steps)  # A traced length may exceed the number of steps.
-        return jnp.moveaxis(ends, 0, time_axis)
 
     def _split(self, carry: CarryLike | None) -> list[CarryLike | None]:
         """Each layer's and direction's carry."""
@@ -311,15 +326,6 @@ class Stack:
         if len(layer_carries) == 1:
             return layer_carries[0]
         return jax.tree.map(lambda *states: jnp.stack(states), *layer_carries)
-
-
-def _at_first_real_step(flags: Array, is_real: Array) -> Array:
-    """For each step, the flag of the first real step from there on, or false if there is none. Time is axis 0."""
-    step = jax.lax.broadcasted_iota(jnp.int32, flags.shape, 0)
-    # Each real step gets a number that grows with time, and whose lowest bit is the step's flag.
-    even_and_later = jnp.iinfo(jnp.int32).max - 1
-    numbers = jnp.where(is_real, 2 * step + flags.astype(jnp.int32), even_and_later)
-    return jax.lax.cummin(numbers, axis=0, reverse=True) % 2 == 1
 
 
 def _is_pair_of_arrays(states: object) -> bool:

@@ -32,6 +32,7 @@ THINNED_FILES = {
     "test_layouts",
     "test_machine_code",
     "test_new_cell",
+    "test_overlap",
     "test_self_check",
     "test_sharding",
     "test_skip_padding",

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ class LayerPlan(NamedTuple):
     pairs: bool
 
 
-class _Masked(NamedTuple):
+class Masked(NamedTuple):
     """`Arguments`, with one mask of the valid steps in place of `lengths` and `mask`."""
 
     params: Params
@@ -65,7 +66,7 @@ Result = tuple[Arrays, Array]  # the last state and the outputs
 
 @_patches.jit(static_argnums=(0,))
 def recurrence(plan: LayerPlan, arguments: Arguments) -> Result:
-    return _on_each_device(plan, lambda one: [_run(plan, _masked(plan, one))], arguments)[0]
+    return _on_each_device(plan, lambda one: [run(plan, masked(plan, one))], arguments)[0]
 
 
 def each_direction(*calls: tuple[LayerPlan, Arguments]) -> list[Result]:
@@ -83,30 +84,38 @@ def _in_one_launch(plan: LayerPlan, forward: Arguments, reverse: Arguments) -> l
     """The reverse direction is a second set of weights, which runs forward over the flipped sequences."""
     flip = functools.partial(jax.tree.map, lambda x: jnp.flip(x, plan.time_axis))
 
-    def run(forward: Arguments, reverse: Arguments) -> list[Result]:
-        first = _masked(plan, forward)
-        second = _masked(plan, reverse)
+    def both(forward: Arguments, reverse: Arguments) -> list[Result]:
+        first = masked(plan, forward)
+        second = masked(plan, reverse)
         second = second._replace(xs=flip(second.xs), reset=flip(second.reset), valid=flip(second.valid))
-        states, ys = jax.vmap(functools.partial(_run, plan))(jax.tree.map(lambda *x: jnp.stack(x), first, second))
+        states, ys = jax.vmap(functools.partial(run, plan))(jax.tree.map(lambda *x: jnp.stack(x), first, second))
         return [(tuple(s[0] for s in states), ys[0]), (tuple(s[1] for s in states), flip(ys[1]))]
 
-    return _on_each_device(plan, run, forward, reverse)
+    return _on_each_device(plan, both, forward, reverse)
 
 
-def _on_each_device(plan: LayerPlan, run: Callable[..., list[Result]], *calls: Arguments) -> list[Result]:
+def _on_each_device(plan: LayerPlan, function: Callable[..., list[Result]], *calls: Arguments) -> list[Result]:
     def specs() -> tuple[Any, Any]:
-        """Only the batch axes stay split, as they are in `xs`."""
-        split = [None if i == plan.time_axis else s for i, s in enumerate(jax.typeof(calls[0].xs).sharding.spec[:-1])]
-        steps = P(*split)
-        rows = P(*(s for axis, s in enumerate(split) if axis != plan.time_axis))
-        given = Arguments(P(), rows, steps, steps, rows, steps, rows)  # type: ignore[arg-type]
-        return (given,) * len(calls), [(rows, steps)] * len(calls)
+        of_arguments, of_result = partition_specs(plan, calls[0].xs)
+        return (of_arguments,) * len(calls), [of_result] * len(calls)
 
-    with jax.named_scope(f"jaxgru_{plan.spec.cell.name.lower()}"):
-        return meshes.over_explicit_axes(run, calls, specs)
+    with named_scope(plan):
+        return meshes.over_explicit_axes(function, calls, specs)
 
 
-def _masked(plan: LayerPlan, arguments: Arguments) -> _Masked:
+def partition_specs(plan: LayerPlan, xs: Array) -> tuple[meshes.Specs, meshes.Specs]:
+    """Those of a call's `Arguments` and of its `Result`. Only the batch axes stay split, as they are in `xs`."""
+    split = [None if axis == plan.time_axis else s for axis, s in enumerate(jax.typeof(xs).sharding.spec[:-1])]
+    steps = P(*split)
+    rows = P(*(s for axis, s in enumerate(split) if axis != plan.time_axis))
+    return Arguments(P(), rows, steps, steps, rows, steps, rows), (rows, steps)  # type: ignore[arg-type]
+
+
+def named_scope(plan: LayerPlan) -> AbstractContextManager[Any]:
+    return jax.named_scope(f"jaxgru_{plan.spec.cell.name.lower()}")
+
+
+def masked(plan: LayerPlan, arguments: Arguments) -> Masked:
     """A padded step has no reset."""
     params, carry, xs, reset, lengths, mask, dropout_scale = arguments
     reset = None if reset is None else reset.astype(bool)
@@ -118,14 +127,22 @@ def _masked(plan: LayerPlan, arguments: Arguments) -> _Masked:
         valid = within_length if valid is None else valid & within_length
     if reset is not None and valid is not None:
         reset = reset & valid
-    return _Masked(params, carry, xs, reset, valid, dropout_scale)
+    return Masked(params, carry, xs, reset, valid, dropout_scale)
 
 
-def _run(plan: LayerPlan, arguments: _Masked) -> Result:
+def initial_state(plan: LayerPlan, params: Params) -> Arrays:
+    """One row's state where no carry is given: the learned one, or else zeros."""
+    problem = plan.spec.problem
+    pairs = zip(initial_states(params), problem.cell.states, strict=True)
+    return tuple(jnp.zeros(width, problem.state_dtype) if state is None else state for state, width in pairs)
+
+
+def run(plan: LayerPlan, arguments: Masked) -> Result:
+    """One layer on one device."""
     axis = plan.time_axis
     if plan.reads_in_place and axis:  # The kernels take the axes of `vmap` where they lie.
-        run = functools.partial(_run, plan._replace(time_axis=axis - 1))
-        return jax.vmap(run, [_Masked(None, 0, 0, 0, 0, 0)])(arguments)  # type: ignore[arg-type]
+        for_one_row = functools.partial(run, plan._replace(time_axis=axis - 1))
+        return jax.vmap(for_one_row, [Masked(None, 0, 0, 0, 0, 0)])(arguments)  # type: ignore[arg-type]
     params, carry, xs, reset, valid, dropout_scale = arguments
     problem = plan.spec.problem
 
@@ -136,13 +153,11 @@ def _run(plan: LayerPlan, arguments: _Masked) -> Result:
     rows = math.prod(batch)
     xs = time_first(xs).astype(problem.dtype).reshape(steps, rows, features)
     flags = tuple(time_first(mask).reshape(steps, rows, 1) for mask in (reset, valid) if mask is not None)
-    initial = initial_states(params)
-    constants = tuple(state for state in initial if state is not None and reset is not None)
+    constants = tuple(state for state in initial_states(params) if state is not None and reset is not None)
     if dropout_scale is not None:
         constants += (dropout_scale.reshape(rows, dropout_scale.shape[-1]),)
     if carry is None:
-        pairs = zip(initial, problem.cell.states, strict=True)
-        start = tuple(jnp.zeros(width, problem.state_dtype) if state is None else state for state, width in pairs)
+        start = initial_state(plan, params)
     else:
         start = tuple(state.reshape(rows, state.shape[-1]) for state in carry)
 
