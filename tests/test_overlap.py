@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -130,7 +131,7 @@ def test_dropout_is_that_of_the_layers_in_turn(fast, in_two_chunks, features):
 
 
 @KERNELS
-def test_a_nan_carry_that_is_reset_or_never_used_stays_out_of_the_idle_slots(fast, in_two_chunks):
+def test_a_nan_carry_that_is_reset_stays_out_of_the_idle_slots(fast, in_two_chunks):
     problem = draw_stack(GRU)
     problem.carry[:, 0] = np.nan
     problem.reset[0, 0] = True
@@ -177,6 +178,48 @@ def test_forward_mode_over_reverse_mode_under_vmap(launches, in_two_chunks):
     assert in_two_chunks == [(2, 2)]
 
 
+def under_strict_promotion(function, problem):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        return function(problem)
+
+
+def under_checkify(function, problem):
+    error, results = jax.jit(checkify.checkify(function, errors=checkify.float_checks))(problem)
+    error.throw()
+    return results
+
+
+def with_x64(function, problem):
+    with jax.enable_x64(True):
+        return jax.jit(function)(problem)
+
+
+def in_an_outer_scan_with_checkpoints(function, problem):
+    def update(_, problem):
+        return None, jax.checkpoint(function)(problem)
+
+    _, results = jax.lax.scan(update, None, stack([problem] * 2))
+    return jax.tree.map(lambda x: x[1], results)
+
+
+@pytest.mark.parametrize("run", [under_strict_promotion, under_checkify, with_x64, in_an_outer_scan_with_checkpoints])
+def test_inside_a_program(launches, in_two_chunks, run):
+    problem = draw_stack(LSTM)
+    train = partial(pull_back, LSTM, dropout=0.3)
+    assert_close(run(train, problem), run(partial(train, implementation="reference"), problem), 1e-5)
+    assert set(in_two_chunks) == {(3, 2)}
+
+
+def test_a_sequence_without_a_batch_axis_in_mixed_dtypes(launches, in_two_chunks):
+    problem = draw_stack(GRU)
+    xs = problem.xs[:, 0].astype(jnp.bfloat16)
+    carry, ys = module_of(GRU, problem.params)(problem.carry[:, 0], xs)
+    wanted = module_of(GRU, problem.params, implementation="reference")(problem.carry[:, 0], xs)
+    assert_close((carry, ys), wanted, 1e-5)
+    assert ys.dtype == jnp.float32
+    assert in_two_chunks == [(3, 2)]
+
+
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 def test_a_sharded_batch(launches, in_two_chunks, kind):
     problem = draw_stack(GRU, rows=8)
@@ -191,6 +234,21 @@ def test_a_sharded_batch(launches, in_two_chunks, kind):
         )
     placed = jax.tree.map(lambda spec, part: jax.device_put(part, NamedSharding(mesh, spec)), specs, problem)
     assert_close(jax.jit(function)(placed), in_float64(partial(solve, GRU), problem), 1e-5)
+    assert {launch[1:] for launch in launches} == {(3, 2)}
+
+
+def test_dropout_on_a_mesh_with_explicit_axes(launches, in_two_chunks):
+    problem = draw_stack(GRU, rows=8)._replace(carry=None, reset=None, lengths=None)
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+
+    def outputs(xs, implementation):
+        module = module_of(GRU, problem.params, dropout=0.3, rngs=nnx.Rngs(0), implementation=implementation)
+        return module(None, xs)
+
+    wanted = outputs(problem.xs, "reference")
+    with jax.set_mesh(mesh):
+        got = jax.jit(partial(outputs, implementation=None))(jax.device_put(problem.xs, P(None, "data")))
+    assert_close(got, wanted, 1e-5)
     assert {launch[1:] for launch in launches} == {(3, 2)}
 
 
@@ -211,9 +269,10 @@ def test_stacks_that_never_overlap(launches, in_two_chunks, options):
         (1000, 32, 128, 1, 8),
         (64, 32, 128, 1, None),  # The ticks' launches would take longer than the steps that they save.
         (257, 32, 128, 1, None),  # No number of chunks divides the steps.
-        (256, 1024, 128, 1, None),  # One layer fills the card.
-        (256, 32, 128, 32, None),  # So do the seeds.
-        (4096, 1, 1024, 1, None),  # The ticks' gradients of the weights would take much memory.
+        (256, 192, 128, 1, None),  # One layer uses much of the card.
+        (256, 32, 128, 6, None),  # So do the seeds.
+        (4000, 32, 128, 1, None),  # The idle slots would take much memory.
+        (4096, 1, 1024, 1, None),  # So would the ticks' gradients of the weights.
     ],
 )
 def test_layers_overlap_while_the_card_has_room(launches, overlapped, steps, rows, hidden, seeds, chunks):

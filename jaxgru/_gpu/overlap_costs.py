@@ -8,6 +8,7 @@ from jaxgru._gpu import kernels
 from jaxgru._gpu.persistent.config import Persistent
 
 MOST_TICKS = 24  # Each tick adds to the time that a program takes to compile.
+MOST_RESIDUAL_BYTES = 2**29  # The idle slots and the chunks' copies add about half to these.
 MOST_GRADIENT_BYTES = 2**27  # XLA may keep every tick's gradients of the weights, and add them up at the end.
 LEAST_GAIN = 1.15  # The idle slots take memory, which a smaller gain would not repay.
 
@@ -20,7 +21,7 @@ _MULTIPLICATIONS_IN_A_MICROSECOND = 3e7  # for the matmuls around the recurrent 
 def chunks_for(problem: Problem, layers: int, device: Device) -> int | None:
     """The best number of chunks for this many layers that each have this problem, or `None` to run them in turn."""
     together = replace(problem, sets=problem.sets * layers)
-    if kernels.obstacle(together) is not None:
+    if kernels.obstacle(together) is not None or _residual_bytes(together) > MOST_RESIDUAL_BYTES:
         return None
 
     def ticks(chunks: int) -> int:
@@ -39,6 +40,14 @@ def chunks_for(problem: Problem, layers: int, device: Device) -> int | None:
         return None
     best = min(counts, key=microseconds)
     return best if LEAST_GAIN * microseconds(best) < layers * _microseconds(problem, device) else None
+
+
+def _residual_bytes(problem: Problem) -> int:
+    """What the backward pass reads, including the inputs."""
+    cell = problem.cell
+    operands = sum(stage.operand_width for stage in cell.stages)
+    columns = (problem.features or 0) + cell.gate_columns + sum(cell.saved) + operands
+    return problem.sets * problem.steps * problem.rows * columns * problem.dtype.itemsize
 
 
 def _weight_count(problem: Problem) -> int:
