@@ -19,6 +19,7 @@ THINNED_FILES = {
     "test_accelerate_messages",
     "test_accelerate_networks",
     "test_accelerate_norms",
+    "test_accelerate_pairs",
     "test_accelerate_random",
     "test_accelerate_split_edges",
     "test_accelerate_stages",

@@ -103,6 +103,39 @@ def knowing_the_derivative(
     return scan(*args)
 
 
+def can_share_a_run(match: Match) -> bool:
+    """Whether one run gives all of a cell's derivatives, so that it can run side by side with another cell."""
+    body = match.body
+    states = _States(body.new_states)
+    needs_one_run = all(states & body.reached_by_gradients([x]) in (states, _States()) for x in body.results)
+    hoisted = operations_for([*(view.value for view in match.views()), *body.ys], match.emitted)
+    return needs_one_run and symbolic.allow_a_rule(hoisted)
+
+
+def of_a_pair(
+    together: Callable[[list[Array]], list[Array]],
+    in_turn: Callable[[list[Array]], list[Array]],
+    matches: Sequence[Match],
+    args: list[Array],
+) -> list[Array]:
+    """The results of two cells that `can_share_a_run`. Both functions take their arguments one after the other.
+
+    The cells run `in_turn` if some of their inputs have no tangents, and they need other matches for that.
+    """
+
+    def rule(primals: tuple[list[Array]], tangents: tuple[list[Tangent]]) -> tuple[list[Array], list[Tangent]]:
+        (args,), (dargs,) = primals, tangents
+        each = iter(dargs)
+        perturbed = [{x for x in match.body.arguments if not isinstance(next(each), SymbolicZero)} for match in matches]
+        pairs = zip(matches, perturbed, strict=True)
+        keep_their_matches = all(_match_for(match, match.body.results, given) is match for match, given in pairs)
+        return symbolic.jvp(together if keep_their_matches else in_turn, args, dargs)
+
+    pair = jax.custom_jvp(together)
+    pair.defjvp(rule, symbolic_zeros=True)  # type: ignore[arg-type]
+    return pair(args)
+
+
 def of_a_kept_loop(
     run: Callable[[Sequence[Array], Derivative | None], list[Array]], body: Body, args: Sequence[Array]
 ) -> list[Array]:

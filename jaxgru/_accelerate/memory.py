@@ -123,6 +123,17 @@ def footprint_of_parts(split: SplitScan, plans: Sequence[Plan], training: bool) 
     return Footprint(split.unpacked.original, weights, per_step)
 
 
+def with_pairs(footprint: Footprint, paired: Sequence[Match]) -> Footprint:
+    """These parts share launches, so they hold their arrays at the same time, and stacked copies of some."""
+
+    def per_step(training: bool, with_residuals: bool) -> int:
+        of_paired = sum(bytes_per_step(match, training, with_residuals) for match in paired)
+        # In training, the footprint counts every part's own arrays already.
+        return footprint.per_step(training, with_residuals) + of_paired * (1 if training else 2)
+
+    return Footprint(footprint.body, footprint.weights + sum(map(_weights_bytes, paired)), per_step)
+
+
 def chunks_for(
     footprint: Footprint, scan: JaxprEqn, examples: int, args: Sequence[Array], derivative: Derivative | None
 ) -> Chunks | None:

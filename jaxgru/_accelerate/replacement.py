@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxgru import _compat, _dispatch
-from jaxgru._accelerate import cpu_gain, derivatives, memory, run
+from jaxgru._accelerate import cpu_gain, derivatives, memory, pairs, run
 from jaxgru._accelerate.arrays import Bind
 from jaxgru._accelerate.chunks import in_chunks
 from jaxgru._accelerate.match import Match
@@ -77,12 +78,13 @@ class _Replacement:
     def of_parts(self, split: SplitScan, args: Sequence[Array]) -> list[Array]:
         def run_split(args: Sequence[Array], derivative: Derivative | None) -> list[Array]:
             setting = self._setting_under(derivative)
-
-            def run_steps(steps: int, args: Sequence[Array]) -> tuple[list[Array], list[Explanation | None]]:
-                return run_parts(split, setting, steps, args, self._implementation, self._bind)
-
             plans = [part.plan for part in split.parts if part.plan and not setting.why_no_gain(part.plan)]
             footprint = memory.footprint_of_parts(split, plans, training=derivative is not None)
+            turns = self._turns(split, footprint, args, derivative)
+
+            def run_steps(steps: int, args: Sequence[Array]) -> tuple[list[Array], list[Explanation | None]]:
+                return run_parts(split, turns, setting, steps, args, self._implementation, self._bind)
+
             return self._within_memory(run_steps, footprint, args, derivative)
 
         if _compat.takes_symbolic_zeros():
@@ -104,6 +106,18 @@ class _Replacement:
             return self._in_chunks(run_steps, footprint, args, chunks)
 
         return derivatives.of_a_kept_loop(run_plan, plan.body, args)
+
+    def _turns(
+        self, split: SplitScan, footprint: Footprint, args: Sequence[Array], derivative: Derivative | None
+    ) -> pairs.Turns:
+        """Parts share launches only if all the steps then still fit the memory at once."""
+        turns = pairs.in_pairs(split, self._setting)
+        paired = [split.parts[position].means for turn in turns if len(turn) > 1 for position in turn]
+        if paired:
+            chunks = self._chunks_for(memory.with_pairs(footprint, cast(list[Match], paired)), args, derivative)
+            if chunks is None or chunks.steps < self._scan.params["length"]:
+                return pairs.one_by_one(split)
+        return turns
 
     def _setting_under(self, derivative: Derivative | None) -> Setting:
         return dataclasses.replace(self._setting, is_forward=derivative is not None and derivative.is_forward)

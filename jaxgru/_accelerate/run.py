@@ -1,5 +1,6 @@
 """Running a matched scan: the work before the loop for all steps at once, then the drivers, then the work after it."""
 
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -10,7 +11,7 @@ from jax.sharding import PartitionSpec
 from numpy.typing import NDArray
 
 from jaxgru import _compat
-from jaxgru._accelerate import labels
+from jaxgru._accelerate import labels, one_launch
 from jaxgru._accelerate.arrays import Bind, BodyArrays
 from jaxgru._accelerate.body import Body, Value, operations_for
 from jaxgru._accelerate.labels import Labels, labelled, size_of
@@ -27,12 +28,53 @@ def run(
     match: Match, steps: int, reverse: bool, args: Sequence[Array], implementation: Implementation | None, bind: Bind
 ) -> tuple[list[Array], Explanation]:
     """The results of this many steps of the scan. `bind` evaluates the equations that leave the loop."""
-    body = match.body
-    arrays = BodyArrays(body, args, steps, bind)
+    arrays, operands = _before_the_loop(match, steps, args, bind)
+    driver = _Driver(match, reverse, implementation)
+    return _after_the_loop(match, arrays, driver(*operands)), driver.explanation
+
+
+def run_pair(
+    matches: Sequence[Match],
+    steps: int,
+    reverse: bool,
+    args_of_each: Sequence[Sequence[Array]],
+    implementation: Implementation | None,
+    bind: Bind,
+) -> tuple[list[Array], Explanation]:
+    """`run` for two scans that have the same cell and sizes. It gives the first one's results, and then the other's."""
+    each = zip(matches, args_of_each, strict=True)
+    arrays, operands = zip(*(_before_the_loop(match, steps, args, bind) for match, args in each), strict=True)
+    driver = _Driver(matches[0], reverse, implementation)
+    first, second = map(jax.tree.leaves, operands)
+    states = len(matches[0].cell.states)
+
+    def flat_driver(leaves: list[Array]) -> list[Array]:
+        return jax.tree.leaves(driver(*jax.tree.unflatten(jax.tree.structure(operands[0]), leaves)))
+
+    if jax.tree.map(jax.typeof, operands[0]) == jax.tree.map(jax.typeof, operands[1]):
+        both = one_launch.on_both(flat_driver, first, second)
+        outputs = [Outputs(tuple(leaves[:states]), tuple(leaves[states:])) for leaves in both]
+        reason = f"{driver.explanation.reason}; it shares its launches with another part"
+        explanation = driver.explanation._replace(reason=reason)
+    else:  # One has a bias that the other lacks, for example.
+        outputs = list(itertools.starmap(driver, operands))
+        explanation = driver.explanation
+    return [x for results in map(_after_the_loop, matches, arrays, outputs) for x in results], explanation
+
+
+def _before_the_loop(
+    match: Match, steps: int, args: Sequence[Array], bind: Bind
+) -> tuple[BodyArrays, tuple[Weights, Inputs]]:
+    """The values that are known before the loop, and the drivers' arguments."""
+    arrays = BodyArrays(match.body, args, steps, bind)
     arrays.compute([view.value for view in match.views()] + _known_values_for_outputs(match))
+    operands = Operands(match, arrays)
+    return arrays, (operands.weights(), operands.inputs())
 
-    outputs, explanation = _on_the_drivers(match, Operands(match, arrays), reverse, implementation)
 
+def _after_the_loop(match: Match, arrays: BodyArrays, outputs: Outputs) -> list[Array]:
+    """The scan's results."""
+    body = match.body
     last_carry = {old: arrays[old] for old in body.carry}
     for old, last in zip(body.old_states, outputs.carry, strict=True):
         last_carry[old] = _with_axes(match, last, labels.state_axes(old.aval.shape, match.batch_rank), time=())
@@ -40,7 +82,7 @@ def run(
         arrays[value] = _assembled(match, tiled, outputs.ys).astype(value.aval.dtype)
     arrays.compute(body.ys)
     results = [*last_carry.values(), *map(arrays.for_each_step, body.ys)]
-    return with_types(results, body), explanation
+    return with_types(results, body)
 
 
 def _known_values_for_outputs(match: Match) -> list[Value]:
@@ -50,31 +92,35 @@ def _known_values_for_outputs(match: Match) -> list[Value]:
     return [x for x in read if not x.is_carried]
 
 
-def _on_the_drivers(
-    match: Match, operands: Operands, reverse: bool, implementation: Implementation | None
-) -> tuple[Outputs, Explanation]:
-    explanations = []
+class _Driver:
+    """A function that runs a match's cell. After a call, its `explanation` says how."""
 
-    def for_one_set(weights: Weights, inputs: Inputs) -> Outputs:
-        outputs, explanation = run_cell(
-            match.cell,
-            weights,
-            inputs,
-            reverse=reverse,
-            precision=match.gates.precision,  # type: ignore[arg-type]
-            implementation=implementation,
-            sequence_dtype=match.dtype,
-        )
-        explanations.append(explanation)
-        return outputs
+    explanation: Explanation
 
-    for_all_sets = for_one_set
-    if match.gates.sets:  # A sequence has the axis of sets after that of time.
+    def __init__(self, match: Match, reverse: bool, implementation: Implementation | None) -> None:
+        self._match = match
+        self._reverse = reverse
+        self._implementation = implementation
+
+    def __call__(self, weights: Weights, inputs: Inputs) -> Outputs:
+        if not self._match.gates.sets:
+            return self._for_one_set(weights, inputs)
+        # A sequence has the axis of sets after that of time.
         input_axes = Inputs(carry=0, xs=1, extras=Extras(per_step=1, constants=0))  # type: ignore[arg-type]
         output_axes = Outputs(carry=0, ys=1)  # type: ignore[arg-type]
-        for_all_sets = jax.vmap(for_one_set, (0, input_axes), output_axes)
-    outputs = for_all_sets(operands.weights(), operands.inputs())
-    return outputs, explanations[0]
+        return jax.vmap(self._for_one_set, (0, input_axes), output_axes)(weights, inputs)
+
+    def _for_one_set(self, weights: Weights, inputs: Inputs) -> Outputs:
+        outputs, self.explanation = run_cell(
+            self._match.cell,
+            weights,
+            inputs,
+            reverse=self._reverse,
+            precision=self._match.gates.precision,  # type: ignore[arg-type]
+            implementation=self._implementation,
+            sequence_dtype=self._match.dtype,
+        )
+        return outputs
 
 
 def _with_axes(match: Match, tile: Array, axes: Sequence[Labels], time: tuple[int, ...]) -> Array:

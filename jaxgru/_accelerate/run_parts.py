@@ -1,6 +1,7 @@
 """Running a split scan: its parts in order, each by the best means."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,7 +15,9 @@ from jaxgru._accelerate.match import Match
 from jaxgru._accelerate.memory import Derivative
 from jaxgru._accelerate.moved import run as moved
 from jaxgru._accelerate.moved.costs import Setting
+from jaxgru._accelerate.pairs import Turns
 from jaxgru._accelerate.passengers import Delay, WordCell
+from jaxgru._accelerate.split import Part
 from jaxgru._accelerate.verdict import JudgedPart, SplitScan
 from jaxgru._cell.problem import Implementation
 from jaxgru._dispatch import Explanation
@@ -22,6 +25,7 @@ from jaxgru._dispatch import Explanation
 
 def run_parts(
     split: SplitScan,
+    turns: Turns,
     setting: Setting,
     steps: int,
     args: Sequence[Array],
@@ -33,19 +37,27 @@ def run_parts(
     given = dict(zip(body.arguments, split.unpacked.arguments(args), strict=True))
     sequences = {x: array for x, array in given.items() if x.is_time_varying}
     last = {old: given[old] for old in body.carry}
-    explanations = []
-    for judged in split.parts:
-        part = judged.part
+    explanations: dict[int, Explanation | None] = {}
+
+    def args_of(part: Part) -> list[Array]:
         first = [jnp.reshape(given[x], own.aval.shape) for x, own in zip(part.states, part.body.carry, strict=True)]
-        operands = [*(given[x] for x in part.fixed), *first, *(sequences[x] for x in part.sequences)]
-        results, explanation = _run_part(judged, setting, steps, operands, implementation, bind)
-        explanations.append(explanation)
-        for state, array in zip(part.states, results, strict=False):
-            last[state] = jnp.reshape(array, state.aval.shape)
-        for value, array in zip(part.outputs, results[len(part.states) :], strict=True):
-            sequences[value] = array
+        return [*(given[x] for x in part.fixed), *first, *(sequences[x] for x in part.sequences)]
+
+    for turn in turns:
+        judged = [split.parts[position] for position in turn]
+        args_of_each = [args_of(each.part) for each in judged]
+        if len(turn) == 1:
+            results, explanation = _run_part(judged[0], setting, steps, args_of_each[0], implementation, bind)
+        else:
+            matches = [cast(Match, each.means) for each in judged]
+            results, explanation = _as_a_pair(matches, setting.scan, steps, args_of_each, implementation, bind)
+        explanations |= dict.fromkeys(turn, explanation)
+        remaining = iter(results)
+        for each in judged:
+            last |= {state: jnp.reshape(next(remaining), state.aval.shape) for state in each.part.states}
+            sequences |= {value: next(remaining) for value in each.part.outputs}
     results = [*split.unpacked.packed(list(last.values())), *(sequences[y] for y in body.ys)]
-    return run.with_types(results, split.unpacked.original), explanations
+    return run.with_types(results, split.unpacked.original), [explanations[i] for i in range(len(split.parts))]
 
 
 def _run_part(
@@ -93,6 +105,34 @@ def _as_a_cell(
     if _compat.takes_symbolic_zeros():
         return derivatives.differentiable(all_steps, match, args, implementation), explanations[0]
     return all_steps(match, args, None), explanations[0]
+
+
+def _as_a_pair(
+    matches: Sequence[Match],
+    scan: JaxprEqn,
+    steps: int,
+    args_of_each: Sequence[list[Array]],
+    implementation: Implementation | None,
+    bind: Bind,
+) -> tuple[list[Array], Explanation]:
+    """The results of two cells, one after the other."""
+    count = len(args_of_each[0])
+    explanations = []
+
+    def together(args: list[Array]) -> list[Array]:
+        with scan.ctx.manager:
+            of_each = args[:count], args[count:]
+            results, explanation = run.run_pair(matches, steps, scan.params["reverse"], of_each, implementation, bind)
+        explanations.append(explanation)
+        return results
+
+    def in_turn(args: list[Array]) -> list[Array]:
+        first, explanation = _as_a_cell(matches[0], scan, steps, args[:count], implementation, bind)
+        second, _ = _as_a_cell(matches[1], scan, steps, args[count:], implementation, bind)
+        explanations.append(explanation)
+        return first + second
+
+    return derivatives.of_a_pair(together, in_turn, matches, args_of_each[0] + args_of_each[1]), explanations[0]
 
 
 def _as_a_scan(body: Body, steps: int, reverse: bool, args: Sequence[Array], bind: Bind) -> list[Array]:
