@@ -125,7 +125,7 @@ def test_another_replaced_function_gets_traces_of_its_own_which_are_kept():
     params, carry, xs, *_ = draw(GRU, hidden=16)
     moveaxis, wanted = jnp.moveaxis, oracle.run(params, carry, xs)[1]
     negating = mock.Mock(side_effect=lambda *args: -moveaxis(*args))  # The layer moves its inputs' and outputs' axes.
-    with mock.patch.object(layout, "_run", wraps=layout._run) as traced:
+    with mock.patch.object(layout, "run", wraps=layout.run) as traced:
         for _ in range(2):
             with mock.patch.object(jnp, "moveaxis", negating):
                 assert_close(sequence(params, carry, xs), -oracle.run(params, carry, -xs)[1], 1e-5)
