@@ -70,7 +70,7 @@ A call passes through five groups of modules, in this order.
 | `run_parts` | The parts of a split scan, in order |
 | `moved` | A recurrent scan or part that is no cell: its loop is kept, and work is moved out of it |
 | `run` | The work before the loop, the drivers, and the work after it |
-| `one_launch` | The drivers of two such parts, as one call |
+| `one_launch` | The drivers of two parts that share a launch, as one call |
 | `arrays` | The body's values, computed for all steps at once |
 | `operands` | The drivers' arrays, cut from those values |
 """

@@ -48,8 +48,7 @@ def _meets_a_custom_vjp(match: Match, implementation: Implementation | None) -> 
     """
     if _dispatch.resolve_implementation(implementation) == "custom_vjp":
         return True
-    operations = operations_for([*(view.value for view in match.views()), *match.body.ys], match.emitted)
-    return any(jaxprs.holds(operation.eqn, _compat.CUSTOM_VJPS) for operation in operations)
+    return any(jaxprs.holds(operation.eqn, _compat.CUSTOM_VJPS) for operation in match.operations_outside())
 
 
 def differentiable(
@@ -108,8 +107,7 @@ def can_share_a_run(match: Match) -> bool:
     body = match.body
     states = _States(body.new_states)
     needs_one_run = all(states & body.reached_by_gradients([x]) in (states, _States()) for x in body.results)
-    hoisted = operations_for([*(view.value for view in match.views()), *body.ys], match.emitted)
-    return needs_one_run and symbolic.allow_a_rule(hoisted)
+    return needs_one_run and symbolic.allow_a_rule(match.operations_outside())
 
 
 def of_a_pair(

@@ -5,11 +5,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxgru import _compat, _dispatch, _patches
 from jaxgru._accelerate import cpu_gain, hoisting, memory
-from jaxgru._accelerate.labels import size_of
 from jaxgru._accelerate.match import Match
 from jaxgru._accelerate.moved.costs import FEWEST_TURNS, MOST_BYTES_PER_STEP, Setting
 from jaxgru._accelerate.verdict import SplitScan, Verdict
-from jaxgru._cell.problem import Implementation, Problem
+from jaxgru._cell.problem import Implementation
 from jaxgru._devices import Device
 from jaxgru._gpu.persistent.config import Persistent
 
@@ -50,11 +49,10 @@ def _why_no_gain_with_many_stages(match: Match, scan: JaxprEqn, device: Device) 
     examples = _compat.examples_under_vmap()
     if jax.export.is_symbolic_dim(examples):
         return None
-    kernel = _dispatch.decide(_problem(match, scan), device, None).forward
+    kernel = _dispatch.decide(match.problem(scan.params["length"]), device, None).forward
     if isinstance(kernel, Persistent):
         return None
-    stages = match.cell.stages
-    weights = sum(stage.weight_rows * stage.gates * stage.gate_width for stage in stages) * match.dtype.itemsize
+    weights = match.cell.weight_count(features=None) * match.dtype.itemsize
     arrays = examples * memory.bytes_per_step(match)
     if kernel is not None and arrays > weights:
         return "it has so many rows and matmuls that the per-step kernel would be no faster"
@@ -95,7 +93,7 @@ def _why_no_gain_without_stages(match: Match, scan: JaxprEqn, device: Device) ->
     examples = _compat.examples_under_vmap()
     if jax.export.is_symbolic_dim(examples) or examples * memory.bytes_per_step(match) > MOST_BYTES_PER_STEP:
         return "each step is so large that the loop around it costs little"
-    decision = _dispatch.decide(_problem(match, scan), device, None)
+    decision = _dispatch.decide(match.problem(scan.params["length"]), device, None)
     if decision.forward is None:
         return f"only a kernel would be faster: {decision.reason}"
     return None
@@ -105,15 +103,3 @@ def _slow_outside_the_loop(match: Match) -> str | None:
     """The name of a hoisted operation that `vmap` over the steps may slow down, if there is one."""
     hoisted = hoisting.hoisted_operations(match.body)
     return next((op.name for op in hoisted if not op.is_fixed and hoisting.may_be_slower(op)), None)
-
-
-def _problem(match: Match, scan: JaxprEqn) -> Problem:
-    return Problem(
-        cell=match.cell,
-        steps=scan.params["length"],
-        rows=size_of(match.rows),
-        features=match.gates.features,
-        dtype=match.dtype,
-        state_dtype=match.state_dtype,
-        precision=match.gates.precision,
-    )

@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgru._accelerate import carries, dtypes, hoisting, matmuls, obstacles
-from jaxgru._accelerate.body import Body, NotACell, Refusals, Value, operations_for, sharded_axes
+from jaxgru._accelerate.body import Body, NotACell, Operation, Refusals, Value, operations_for, sharded_axes
 from jaxgru._accelerate.gates import GateLayout, StageGates, find_gates
-from jaxgru._accelerate.labels import Label, Labels
+from jaxgru._accelerate.labels import Label, Labels, size_of
 from jaxgru._accelerate.obstacles import Wording
 from jaxgru._accelerate.path import KnownTile, PathGraph
 from jaxgru._accelerate.tiles import Tiled
 from jaxgru._accelerate.views import View
 from jaxgru._cell import derive
 from jaxgru._cell.cell import Cell, Extra, Extras
-from jaxgru._cell.problem import promoted
+from jaxgru._cell.problem import Problem, promoted
 from jaxgru._pointwise.primitives import NotPointwise
 from jaxgru._pointwise.program import Graph, Node
 
@@ -44,6 +44,22 @@ class Match(NamedTuple):
     @property
     def state_dtype(self) -> np.dtype:
         return dtypes.state_dtype(self.dtype)
+
+    def problem(self, steps: int) -> Problem:
+        """That of one set of weights."""
+        return Problem(
+            cell=self.cell,
+            steps=steps,
+            rows=size_of(self.rows),
+            features=self.gates.features,
+            dtype=self.dtype,
+            state_dtype=self.state_dtype,
+            precision=self.gates.precision,
+        )
+
+    def operations_outside(self) -> list[Operation]:
+        """The work before the drivers and after them."""
+        return operations_for([*(view.value for view in self.views()), *self.body.ys], self.emitted)
 
     def views(self) -> Iterator[View]:
         """All that the drivers' arrays are made of, besides the first carry."""

@@ -175,8 +175,7 @@ def has_symbolic_sizes(scan: JaxprEqn) -> bool:
 
 def bytes_per_step(match: Match, training: bool = False, with_residuals: bool = False) -> int:
     """What a rewritten scan holds for each step. `with_residuals` counts what the hoisted work saves, too."""
-    wanted = [view.value for view in match.views()] + match.body.ys
-    return _drivers_bytes(match, training) + _hoisted_bytes(operations_for(wanted, match.emitted), with_residuals)
+    return _drivers_bytes(match, training) + _hoisted_bytes(match.operations_outside(), with_residuals)
 
 
 def _all_values_bytes(body: Body, training: bool, with_residuals: bool) -> int:
@@ -232,10 +231,7 @@ def _drivers_bytes(match: Match, training: bool) -> int:
 
 def _weights_bytes(match: Match) -> int:
     """The drivers take each stage's weights side by side and once for each set, which may be a copy."""
-    cell = match.cell
-    of_stages = sum(stage.weight_rows * stage.gates * stage.gate_width for stage in cell.stages)
-    of_inputs = (match.gates.features or 0) * cell.input_gates * cell.input_width
-    return size_of(match.gates.sets) * (of_stages + of_inputs) * match.dtype.itemsize
+    return size_of(match.gates.sets) * match.cell.weight_count(match.gates.features) * match.dtype.itemsize
 
 
 def _saved_bytes(scan: JaxprEqn, args: Sequence[Array], perturbed: Sequence[int]) -> int:

@@ -5,6 +5,7 @@ critic's. While the card has room, a pair takes little longer than one of its ce
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jaxgru import _dispatch
 from jaxgru._accelerate import derivatives, memory
@@ -24,7 +25,8 @@ def one_by_one(split: SplitScan) -> Turns:
 
 def in_pairs(split: SplitScan, setting: Setting) -> Turns:
     """The turns in which the parts are fastest."""
-    if memory.has_symbolic_sizes(setting.scan) or not isinstance(setting.examples, int):
+    may_take_kernels = setting.requested in (None, "pallas")
+    if not may_take_kernels or memory.has_symbolic_sizes(setting.scan) or not isinstance(setting.examples, int):
         return one_by_one(split)
     turns: Turns = []
     for level in _levels(split.parts):
@@ -56,17 +58,9 @@ def _levels(parts: Sequence[JudgedPart]) -> list[list[int]]:
 def _problem_to_share(part: JudgedPart, setting: Setting) -> Problem | None:
     """The part's problem, if it is a cell that would gain by sharing its launches with another of the same problem."""
     match = part.means
-    if not isinstance(match, Match) or not match.cell.stages or not derivatives.can_share_a_run(match):
+    if not isinstance(match, Match) or not match.cell.stages:
         return None
-    problem = Problem(
-        cell=match.cell,
-        steps=setting.scan.params["length"],
-        rows=size_of(match.rows),
-        features=match.gates.features,
-        dtype=match.dtype,
-        state_dtype=match.state_dtype,
-        precision=_dispatch.resolve_precision(match.gates.precision),  # type: ignore[arg-type]
-        sets=size_of(match.gates.sets) * setting.examples,
-    )
-    may_take_kernels = setting.requested in (None, "pallas")
-    return problem if may_take_kernels and _dispatch.decide(problem, setting.device, None).pairs else None
+    sets = size_of(match.gates.sets) * setting.examples
+    problem = replace(match.problem(setting.scan.params["length"]), sets=sets)
+    would_gain = _dispatch.decide(problem, setting.device, None).pairs
+    return problem if would_gain and derivatives.can_share_a_run(match) else None

@@ -200,6 +200,11 @@ class Cell:
         """The number of pre-activations in one row of one step."""
         return self.input_gates * self.input_width + sum(stage.apart * stage.gate_width for stage in self.stages)
 
+    def weight_count(self, features: int | None) -> int:
+        """The number of weights in the stages' matrices, and in a `w_ih` with this many rows, if there is one."""
+        of_stages = sum(stage.weight_rows * stage.gates * stage.gate_width for stage in self.stages)
+        return of_stages + (features or 0) * self.input_gates * self.input_width
+
     @property
     def summed_gates(self) -> list[slice]:
         """For each stage, the input gates to which it adds its summed gates."""

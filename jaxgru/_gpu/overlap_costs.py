@@ -51,9 +51,7 @@ def _residual_bytes(problem: Problem) -> int:
 
 
 def _weight_count(problem: Problem) -> int:
-    cell = problem.cell
-    recurrent = sum(stage.weight_rows * stage.gates * stage.gate_width for stage in cell.stages)
-    return problem.sets * (recurrent + (problem.features or 0) * cell.input_gates * cell.input_width)
+    return problem.sets * problem.cell.weight_count(problem.features)
 
 
 def _microseconds(problem: Problem, device: Device) -> float:
