@@ -150,16 +150,16 @@ class StepData(NamedTuple):
 
 
 def draw_step(shape: Shape, step: Step, dtype: str, reset_rate: float) -> StepData:
-    """Matrices from U(±1/√rows), other weights from U(±1/√H), and inputs and cotangents from N(0, 1)."""
+    """Matrices from U(±1/√rows), other weights from U(±1/√H) about their means, and sequences from N(0, 1)."""
     rng = np.random.default_rng(0)
     recurrence = RECURRENCES[shape.cell]
     widths = Widths(step.features, shape.hidden, step.projection or shape.hidden // 2)
     seed_axis = () if shape.seeds is None else (shape.seeds,)
     leading_axes = (*seed_axis, shape.steps, shape.batch)
 
-    def uniform(size: tuple[int, ...]) -> Array:
+    def uniform(name: str, size: tuple[int, ...]) -> Array:
         fan_in = size[-2] if len(size) > 1 else shape.hidden
-        values = rng.uniform(-1, 1, seed_axis + size) / fan_in**0.5
+        values = recurrence.weight_means.get(name, 0) + rng.uniform(-1, 1, seed_axis + size) / fan_in**0.5
         return jax.device_put(values.astype(jnp.dtype(dtype)))
 
     def normal(size: tuple[int, ...]) -> Array:
@@ -168,7 +168,7 @@ def draw_step(shape: Shape, step: Step, dtype: str, reset_rate: float) -> StepDa
     def outputs(weights: Arrays, inputs: Arrays, reset: Array) -> Array:
         return recurrence.scan(weights, inputs, reset, 1)
 
-    weights = {name: uniform(size) for name, size in recurrence.weight_shapes(widths).items()}
+    weights = {name: uniform(name, size) for name, size in recurrence.weight_shapes(widths).items()}
     inputs = {name: normal(leading_axes + size) for name, size in recurrence.input_shapes(widths).items()}
     reset = jax.device_put(rng.random(leading_axes) < reset_rate)
     ys = jax.eval_shape(outputs if shape.seeds is None else jax.vmap(outputs), weights, inputs, reset)

@@ -1,6 +1,6 @@
 """The table of users' recurrences that the benchmark can time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ class Recurrence(NamedTuple):
         weight_shapes: The shape of each weight.
         input_shapes: The shape of each input, after its axes `(T, B)`.
         layer_params: If a jaxgru layer computes the same, the linear map from the weights to that layer's parameters.
+        weight_means: The mean of each random weight whose mean is not zero.
     """
 
     title: str
@@ -31,6 +32,7 @@ class Recurrence(NamedTuple):
     weight_shapes: Callable[[Widths], Shapes]
     input_shapes: Callable[[Widths], Shapes] = _feature_shapes
     layer_params: Callable[[Arrays], jaxgru.ResetBeforeGRUParams | jaxgru.ProjectedLSTMParams] | None = None
+    weight_means: Mapping[str, float] = {}
 
 
 RECURRENCES = {
@@ -50,7 +52,12 @@ RECURRENCES = {
     "min-gru": Recurrence("minGRU", steps.min_gru, steps.min_gru_shapes),
     "advantages": Recurrence("Advantages", steps.advantages, lambda widths: {}, steps.transition_shapes),
     "norm-gru": Recurrence("Layer-norm GRU", normed_steps.layer_norm_gru, normed_steps.layer_norm_gru_shapes),
-    "norm-lstm": Recurrence("Layer-norm LSTM", normed_steps.layer_norm_lstm, normed_steps.layer_norm_lstm_shapes),
+    "norm-lstm": Recurrence(
+        "Layer-norm LSTM",
+        normed_steps.layer_norm_lstm,
+        normed_steps.layer_norm_lstm_shapes,
+        weight_means={"gain_recurrent": -0.5},  # At its full gain the cell is chaotic, and no error could be checked.
+    ),
     "heads": Recurrence("LSTM with 4 heads", normed_steps.lstm_with_heads, normed_steps.lstm_with_heads_shapes),
     "world": Recurrence(
         "World model", normed_steps.world_model, normed_steps.world_model_shapes, normed_steps.world_model_inputs
