@@ -273,8 +273,21 @@ def test_on_a_mesh(narrowed, how):
         ((128, 256, 512, 512), {}, False),
         ((128, 256, 520, 520), {}, True),
         ((1024, 256, 520, 520), {}, False),
+        ((127, 257, 512, 512), {}, True),
+        ((4, 8192, 512, 512), {}, True),
     ],
-    ids=["large", "exact", "few rows", "odd", "narrow", "much memory", "wide", "wide, and much memory"],
+    ids=[
+        "large",
+        "exact",
+        "few rows",
+        "odd",
+        "narrow",
+        "much memory",
+        "wide",
+        "wide, and much memory",
+        "rows that XLA would pad",
+        "few steps",
+    ],
 )
 def test_which_calls_take_float16(narrowings, shape, options, taken):
     params, xs = draw(GRU, 1, 1, *shape[2:]).params, jax.ShapeDtypeStruct(shape[:3], jnp.float32)

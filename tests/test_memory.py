@@ -60,8 +60,13 @@ def test_remat_saves_memory_on_a_long_sequence():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "ragged", "most"),
-    [((100, 1200, 128, 128), False, 4.7), ((300, 400, 256, 256), True, 5.5), ((30, 640, 1024, 1024), False, 5.8)],
-    ids=["many rows", "packed", "per step, in float16"],
+    [
+        ((100, 1200, 128, 128), False, 4.7),
+        ((300, 400, 256, 256), True, 5.5),
+        ((30, 640, 1024, 1024), False, 5.8),
+        ((31, 1501, 384, 384), False, 5.8),
+    ],
+    ids=["many rows", "packed", "per step, in float16", "rows that XLA would pad"],
 )
 def test_training_holds_little_but_the_residuals(device, shape, ragged, most):
     """`most` counts temporary arrays of T × B × H.

@@ -179,6 +179,8 @@ def test_a_packed_layer_in_the_emulator(emulator, force, monkeypatch):
         ((3, 2, 8, 128), {}, []),
         ((3, 2, 0, 128), {}, []),
         ((3, 2, 128, 64), {}, []),
+        ((256, 256, 40, 192), {}, ["gradients"]),
+        ((256, 256, 40, 160), {}, []),
     ],
     ids=[
         "full tiles",
@@ -190,6 +192,8 @@ def test_a_packed_layer_in_the_emulator(emulator, force, monkeypatch):
         "few features",
         "no features",
         "few units",
+        "three quarters of two blocks",
+        "less of two blocks",
     ],
 )
 def test_which_calls_take_them(hopper, shape, options, taken):
@@ -251,9 +255,10 @@ def test_on_a_card(cell, shape):
 
 
 @pytest.mark.gpu
-def test_many_rows_on_a_card():
-    problem = draw(GRU, 33, 601, 41, 230).without("lengths")
-    check(partial(pull_back, GRU.layer), problem, taken=["gradients"])
+@pytest.mark.parametrize(("cell", "hidden"), [(GRU, 230), (GRU, 193), (LSTM, 200)], ids=["230", "193", "lstm"])
+def test_many_rows_on_a_card(cell, hidden):
+    problem = draw(cell, 33, 751, 41, hidden).without("lengths")
+    check(partial(pull_back, cell.layer), problem, taken=["gradients"])
 
 
 @pytest.mark.gpu

@@ -8,6 +8,8 @@ from jaxgru._gpu.matmuls import float16, tf32
 
 Way = Literal["XLA", "float16", "TF32"]
 _WORDS = {"XLA": "XLA's matmuls", "float16": "XLA's matmuls in scaled float16", "TF32": "the TF32 kernels"}
+_SMALL_COPY_BYTES = 2**26
+_LARGE_COPY_BYTES = 2**30
 
 
 class MatmulPath(NamedTuple):
@@ -42,11 +44,7 @@ class MatmulPath(NamedTuple):
 
         projects = bool(problem.features)
         if is_large and float16.suits(problem, device):
-            # The narrow copy of the gradients adds to a program's peak memory, but so would a transposed copy.
-            # On Turing, it is the only way to the tensor cores.
-            is_worth_more = device.is_turing or path.transposes(problem.features or 0, problem.cell.input_width)
-            limit = 2**30 if is_worth_more else 2**26
-            has_room = 2 * problem.sets * problem.steps * problem.rows * problem.cell.gate_columns <= limit
+            has_room = _has_room_for_float16(problem, device, path)
             gradients: Way = "float16" if has_room and float16.takes_gradients(problem.cell) else "XLA"
             projection: Way = "float16" if projects and float16.takes_projection(problem.cell) else "XLA"
             return path._replace(projection=projection, gradients=gradients)
@@ -78,3 +76,19 @@ def _is_large(problem: Problem) -> bool:
     longest_k = max((stage.operand_width for stage in cell.stages), default=0)
     multiplications = problem.sets * rows * cell.gate_columns * ((problem.features or 0) + longest_k)
     return rows >= 2048 and multiplications >= 2**32
+
+
+def _has_room_for_float16(problem: Problem, device: Device, path: MatmulPath) -> bool:
+    """Whether the float16 copy of the gates' gradients is small, or adds little to what XLA's plain matmuls need."""
+    cell = problem.cell
+    rows = problem.steps * problem.rows
+    copy_bytes = 2 * problem.sets * rows * cell.gate_columns
+    if device.is_turing:  # There, float16 is the only way to the tensor cores.
+        return copy_bytes <= _LARGE_COPY_BYTES
+
+    xla_transposes = path.transposes(problem.features or 0, cell.input_width)
+    # A gate that is apart is copied and freed first. What the other gates then add is about what XLA takes to pad
+    # rows that it cannot cut into equal parts, or what the working arrays of a step take in a very short sequence.
+    has_a_gate_apart = any(stage.apart for stage in cell.stages)
+    fits_in_other_needs = has_a_gate_apart and (rows % 64 != 0 or problem.steps <= 6)
+    return copy_bytes <= (_LARGE_COPY_BYTES if xla_transposes or fits_in_other_needs else _SMALL_COPY_BYTES)

@@ -31,7 +31,8 @@ MAX_SHARE = 2**15  # Rows in one sum of a weight's gradient. The tensor cores ro
 
 
 def _fills_blocks(size: int) -> bool:
-    return -size % SIDE <= SIDE // 4
+    """Whether at most a quarter of the blocks along a side of this size is padding."""
+    return 4 * size >= 3 * SIDE * _squares(size)
 
 
 def suits(problem: Problem) -> bool:
