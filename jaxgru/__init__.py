@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from jaxgru import linen as linen
     from jaxgru import nnx as nnx
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Explanation",
