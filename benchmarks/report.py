@@ -201,12 +201,15 @@ _REMAT = (
     _memory("`remat`", "remat"),
     _memory("Default", "jaxgru"),
 )
-_CPU = (
-    _figure("jaxgru ms", "jaxgru", spec=".1f"),
-    _figure("Flax ms", "flax", spec=".1f"),
+_VS_PYTORCH = _speedup("vs PyTorch", ["torch"])
+_ON_TWO_CORES = (
+    _figure("Two cores, ms", "jaxgru", spec=".1f"),
     _VS_FLAX,
+    _VS_PYTORCH,
+    _speedup("Accelerated vs Flax", ["flax"], "wrapped"),
+    *_MEMORY,
 )
-_PYTORCH = _figure("PyTorch ms", "torch", spec=".1f")
+_ON_EIGHT_CORES = (_figure("Eight cores, ms", "jaxgru", spec=".1f"), _VS_FLAX, _VS_PYTORCH)
 
 TABLES = {
     "train": [Part("", "train", tuple(NAMES), _TRAIN, "jaxgru")],
@@ -233,8 +236,10 @@ TABLES = {
     "scaling": [Part("", "scaling", ("jaxgru",), (_figure("ms", "jaxgru", spec=".3f"), _OUR_MEMORY))],
     "act": [_beside_flax("", "act", _per_step("jaxgru µs", "jaxgru"), _per_step("Flax µs", "flax"), _VS_FLAX)],
     "accuracy": [_beside_flax("", "accuracy", _error(), _FLAX_ERROR)],
-    "two_cores": [Part("", "cpu", ("jaxgru", "flax", "torch"), (*_CPU, _PYTORCH, *_MEMORY), on=TWO_CORES)],
-    "eight_cores": [Part("", "cpu", ("jaxgru", "flax"), _CPU, on=EIGHT_CORES)],
+    "cpu": [
+        Part("The left part", "cpu", ("jaxgru", "flax", "torch", "wrapped"), _ON_TWO_CORES, on=TWO_CORES),
+        Part("The right part", "cpu", ("jaxgru", "flax", "torch"), _ON_EIGHT_CORES, on=EIGHT_CORES),
+    ],
 }
 
 
@@ -343,8 +348,8 @@ def _ppo(rows: list[Row]) -> str:
 
 def _versions() -> str:
     """A line for each device and set of libraries in the stored runs."""
-    lines = [(run["device"], run["jax"], run["torch"], str(run["cudnn"] or "")) for run in runs()]
-    return markdown(["Device", "jax", "PyTorch", "cuDNN"], dict.fromkeys(lines))
+    lines = [(_card_of(run), run["jaxgru"], run["jax"], run["torch"], str(run["cudnn"] or "")) for run in runs()]
+    return markdown(["Device", "jaxgru", "jax", "PyTorch", "cuDNN"], dict.fromkeys(lines))
 
 
 def _headline(rows: list[Row]) -> str:

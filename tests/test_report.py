@@ -21,7 +21,8 @@ def record(monkeypatch, tmp_path):
         def row(case):
             return case._asdict() | {"contenders": {n: FIGURES | {"ms": t} for n, t in times.items() if case.admits(n)}}
 
-        run = {"date": date, "device": "NVIDIA H200", "command": "", "jax": "", "torch": "", "cudnn": 9} | more
+        versions = {"jaxgru": "", "jax": "", "torch": "", "cudnn": 9}
+        run = {"date": date, "device": "NVIDIA H200", "command": ""} | versions | more
         rows = {name: list(map(row, SECTIONS[name][:count])) for name, count in sections.items()}
         (tmp_path / f"{9 - int(date)}.json").write_text(json.dumps(run | {"sections": rows}))
 
@@ -38,8 +39,8 @@ def test_every_block_is_filled_or_says_that_it_was_not_measured(record):
     assert [name for name, text in blocks.items() if report.NOT_MEASURED in text] == []
     assert blocks["headline"].startswith("On an H200, the layers train **4.0×** as fast as the best of")
     assert "On 2 CPU cores, the layers train 2.0 to 2.0× as fast as Flax" in blocks["headline_cpu"]
-    assert "| GRU (500, 2, 16) | 1.0 | 20.0 | 20.00× |" in blocks["eight_cores"]
-    assert "| GRU (500, 2, 16) | 10.0 | 20.0 | 2.00× |" in blocks["two_cores"]
+    on_two_cores = "10.0 | 2.00× | 0.40× | 16.00× | 8 | 8"
+    assert f"| GRU (500, 2, 16) | {on_two_cores} | 1.0 | 20.00× | 4.00× |" in blocks["cpu"]
     means = "**2.0×** as fast as the best peer, and **10.0×** as fast as Flax. Measured on: H200."
     assert f"- `sm_89`. Geometric mean over 11 shapes: {means}" in blocks["cards"]
     cards = "2.000 | 2.00× | 1.0e-04 | 3.200 | 1.25× | 1.0e-04 | 8.000 | 0.50× | 1.0e-04"
